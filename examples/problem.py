@@ -1,0 +1,36 @@
+"""What the examples and the benchmarks need to know of a problem."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+
+class Problem(NamedTuple):
+    residuals: Callable  # (params, args) -> a pytree of residuals
+    params: Any
+    args: Any
+    error: Callable  # params -> relative L2 error, away from the training points
+
+
+def mean_square_scaled(term):
+    """Scale a term so that its sum of squares is a mean over its points."""
+    return term / len(term) ** 0.5
+
+
+def relative_error(value, exact):
+    return jnp.linalg.norm(value - exact) / jnp.linalg.norm(exact)
+
+
+def grid(lower, upper, count):
+    """`count` × `count` points on a rectangle, as rows."""
+    axes = (jnp.linspace(a, b, count) for a, b in zip(lower, upper, strict=True))
+    return jnp.stack(jnp.meshgrid(*axes), axis=-1).reshape(-1, 2)
+
+
+def perimeter(lower, upper, count):
+    """`count` points on each side of a rectangle, as rows."""
+    (x0, y0), (x1, y1) = lower, upper
+    corners = jnp.array([[x0, y0], [x1, y0], [x1, y1], [x0, y1]], dtype=float)
+    sides = jnp.linspace(corners, jnp.roll(corners, -1, 0), count, endpoint=False)
+    return sides.reshape(-1, 2)

@@ -1,0 +1,11 @@
+"""Matrix-free curvature operators and Gauss-Newton solvers in JAX."""
+
+from ._linalg.eigen import *  # noqa: F403
+from ._operators.gauss_newton import (
+    GaussNewtonLinearOperator as GaussNewtonLinearOperator,
+)
+from ._operators.low_rank import GramLinearOperator as GramLinearOperator
+from ._operators.low_rank import (
+    TruncatedEigenLinearOperator as TruncatedEigenLinearOperator,
+)
+from ._solvers.sggn import *  # noqa: F403

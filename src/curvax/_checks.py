@@ -1,0 +1,83 @@
+"""Checks on users' input, whose errors name the cause and the cure."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.core import Tracer
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+
+from ._trees import Structure, structure_of
+
+MAX_DENSE_BYTES = 8 * 2**30
+
+
+def error_if(value: PyTree, bad: Bool[ArrayLike, ""], message: str) -> PyTree:
+    """Raise at once if `bad` is known, or else when `value` is computed."""
+    if isinstance(bad, Tracer):
+        return eqx.error_if(value, bad, message)
+    if bad:
+        raise ValueError(message)
+    return value
+
+
+def real_arrays(tree: PyTree, name: str) -> PyTree[Array]:
+    """`tree` with floating-point arrays for leaves; integers are converted."""
+    if not jax.tree.leaves(tree):
+        raise ValueError(f"`{name}` holds no arrays. Pass at least one.")
+
+    def convert(path: tuple, leaf: object) -> Array:
+        where = f"`{name}{jax.tree_util.keystr(path)}`"
+        if not eqx.is_array_like(leaf):
+            raise TypeError(
+                f"{where} is a {type(leaf).__name__}, not an array. Split a model "
+                "with `params, static = equinox.partition(model, "
+                "equinox.is_inexact_array)`, pass `params`, and rebuild the model "
+                "with `equinox.combine` inside the function."
+            )
+        array = jnp.asarray(leaf)
+        if jnp.iscomplexobj(array):
+            raise TypeError(
+                f"{where} is complex, and curvax works on real numbers. Pass the "
+                "real and imaginary parts as separate arrays."
+            )
+        floating = jnp.issubdtype(array.dtype, jnp.floating)
+        return jnp.asarray(array, array.dtype if floating else float)
+
+    return jax.tree.map_with_path(convert, tree)
+
+
+def checked_damping(damping: ArrayLike, dtype: DTypeLike) -> Float[Array, ""]:
+    if jnp.ndim(damping) != 0:
+        raise ValueError(
+            f"`damping` has shape {jnp.shape(damping)}. Pass a single number."
+        )
+    with jax.ensure_compile_time_eval():
+        damping = jnp.asarray(damping, dtype)
+        bad = ~((damping >= 0) & jnp.isfinite(damping))
+    return error_if(
+        damping, bad, "`damping` is negative or not finite. Pass a number ≥ 0."
+    )
+
+
+def check_shapes(tree: PyTree, expected: Structure, name: str) -> None:
+    def shapes(x: PyTree) -> tuple:
+        return jax.tree.structure(x), [jnp.shape(leaf) for leaf in jax.tree.leaves(x)]
+
+    if shapes(tree) != shapes(expected):
+        raise ValueError(
+            f"The shape of {name} is {eqx.tree_pformat(structure_of(tree))}, but "
+            f"{eqx.tree_pformat(expected)} is needed. Pass that pytree and shape."
+        )
+
+
+def check_fits(
+    what: str, entries: int, dtype: DTypeLike, cure: str, limit: int = MAX_DENSE_BYTES
+) -> None:
+    """Refuse an allocation past `limit` bytes before any work is done."""
+    needed = entries * jnp.dtype(dtype).itemsize
+    if needed > limit:
+        raise ValueError(
+            f"{what} needs {needed:,} bytes ({needed / 2**30:.3g} GiB), and the limit "
+            f"is {limit:,}. {cure}"
+        )

@@ -1,0 +1,29 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+settings.register_profile(
+    "quick",
+    max_examples=20,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """The folder that holds `nist/` and `matrices/`."""
+    folder = os.environ.get("CURVAX_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("set CURVAX_REFERENCE_DATA to a folder with nist/ and matrices/")
+    return Path(folder)
