@@ -1,6 +1,7 @@
 """Matrix-free curvature operators and Gauss-Newton solvers in JAX."""
 
 from ._linalg.eigen import *  # noqa: F403
+from ._linalg.pcg import PCG as PCG
 from ._operators.gauss_newton import (
     GaussNewtonLinearOperator as GaussNewtonLinearOperator,
 )
@@ -8,4 +9,5 @@ from ._operators.low_rank import GramLinearOperator as GramLinearOperator
 from ._operators.low_rank import (
     TruncatedEigenLinearOperator as TruncatedEigenLinearOperator,
 )
+from ._operators.woodbury import WoodburyLinearOperator as WoodburyLinearOperator
 from ._solvers.sggn import *  # noqa: F403

@@ -1,5 +1,7 @@
 """Checks on users' input, whose errors name the cause and the cure."""
 
+from numbers import Integral
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -47,17 +49,28 @@ def real_arrays(tree: PyTree, name: str) -> PyTree[Array]:
     return jax.tree.map_with_path(convert, tree)
 
 
-def checked_damping(damping: ArrayLike, dtype: DTypeLike) -> Float[Array, ""]:
+def checked_damping(
+    damping: ArrayLike, dtype: DTypeLike, name: str = "damping"
+) -> Float[Array, ""]:
     if jnp.ndim(damping) != 0:
-        raise ValueError(
-            f"`damping` has shape {jnp.shape(damping)}. Pass a single number."
-        )
+        raise ValueError(f"`{name}` has shape {jnp.shape(damping)}. Pass one number.")
     with jax.ensure_compile_time_eval():
         damping = jnp.asarray(damping, dtype)
         bad = ~((damping >= 0) & jnp.isfinite(damping))
     return error_if(
-        damping, bad, "`damping` is negative or not finite. Pass a number ≥ 0."
+        damping, bad, f"`{name}` is negative or not finite. Pass a number ≥ 0."
     )
+
+
+def check_count(count: object, name: str) -> None:
+    if not isinstance(count, Integral) or int(count) < 1:
+        raise ValueError(f"`{name}` is {count!r}. Pass a Python integer ≥ 1.")
+
+
+def check_tolerances(**tolerances: float) -> None:
+    for name, value in tolerances.items():
+        if not isinstance(value, Tracer) and not value >= 0:
+            raise ValueError(f"`{name}` is {value}. Pass a tolerance ≥ 0.")
 
 
 def check_shapes(tree: PyTree, expected: Structure, name: str) -> None:

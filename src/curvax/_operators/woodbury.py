@@ -1,0 +1,160 @@
+"""A low-rank operator plus damping, and its inverse."""
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
+
+from .._checks import checked_damping, error_if
+from .._trees import Structure, dtype_of, flat_mv, ravel, unravel
+from .base import AbstractSymmetricOperator
+from .low_rank import AbstractLowRankOperator, TruncatedEigenLinearOperator
+
+
+class WoodburyLinearOperator(AbstractSymmetricOperator):
+    """M = low_rank + damping·I.
+
+    **Arguments:**
+
+    - `low_rank`: a `TruncatedEigenLinearOperator`, a `GramLinearOperator` or a
+        `RowSketch`.
+    - `damping`: a number ≥ 0.
+    - `complement`: for VΛVᵀ with orthonormal V, the value that M takes on the
+        complement of V in place of the damping. λ_k + damping is the Nyström scaling.
+    """
+
+    low_rank: AbstractLowRankOperator
+    damping: Float[Array, ""]
+    complement: Float[Array, ""] | None
+
+    def __init__(
+        self,
+        low_rank: AbstractLowRankOperator,
+        damping: ArrayLike,
+        *,
+        complement: ArrayLike | None = None,
+    ):
+        if not isinstance(low_rank, AbstractLowRankOperator):
+            raise TypeError(
+                f"`low_rank` is a {type(low_rank).__name__}. Pass a "
+                "`TruncatedEigenLinearOperator`, a `GramLinearOperator` or a row "
+                "sketch."
+            )
+        dtype = dtype_of(low_rank.in_structure())
+        self.low_rank = low_rank
+        self.damping = checked_damping(damping, dtype)
+        self.complement = None
+        if complement is not None:
+            if not isinstance(low_rank, TruncatedEigenLinearOperator):
+                raise TypeError(
+                    "`complement` needs eigenvectors. Pass a "
+                    "`TruncatedEigenLinearOperator`, or leave `complement` out."
+                )
+            self.complement = error_if(
+                checked_damping(complement, dtype, "complement"),
+                ~_is_orthonormal(low_rank._rows(), jnp.finfo(dtype).eps ** 0.5),
+                "`complement` needs orthonormal eigenvectors. Orthonormalise them, or "
+                "leave `complement` out.",
+            )
+
+    def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
+        v = ravel(vector)
+        product = flat_mv(self.low_rank)(v) + self.damping * v
+        if self.complement is not None:
+            assert isinstance(self.low_rank, TruncatedEigenLinearOperator)
+            rows = self.low_rank._rows()
+            product += (self.complement - self.damping) * (v - rows @ v @ rows)
+        return unravel(self.in_structure(), product)
+
+    def _diagonal(self) -> Float[Array, " n"]:
+        if self.complement is not None:
+            return super()._diagonal()
+        return self.low_rank._diagonal() + self.damping
+
+    def in_structure(self) -> Structure:
+        return self.low_rank.in_structure()
+
+    def inverse(self) -> "WoodburyInverseLinearOperator":
+        """M⁻¹, positive definite and backward stable however small the damping.
+
+        Orthonormal eigenvectors are used as they are. Any other factor is first
+        orthogonalised, at 4k²n operations and a second k × n array. A product then
+        costs 8kn operations.
+        """
+        fixed = jax.lax.stop_gradient(self)
+        low_rank, damping = fixed.low_rank, fixed.damping
+        complement = damping if fixed.complement is None else fixed.complement
+        complement = error_if(
+            complement,
+            jnp.minimum(complement, damping) == 0,
+            "With no damping a low-rank operator has no inverse. Pass a `damping` > 0.",
+        )
+        return WoodburyInverseLinearOperator(
+            self, *_factorise(low_rank, damping, fixed.complement is None), complement
+        )
+
+
+class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
+    """What `WoodburyLinearOperator.inverse` returns.
+
+    With orthonormal rows Q that span the low-rank part, and QMQᵀ = TᵀT, this is
+    Qᵀ(TᵀT)⁻¹Q + (I − QᵀQ)/complement.
+    """
+
+    operator: WoodburyLinearOperator
+    basis: Float[Array, "k n"]
+    triangle: Float[Array, "k k"]
+    complement: Float[Array, ""]
+
+    def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
+        def solve(_: object, v: Float[Array, " n"]) -> Float[Array, " n"]:
+            inside = self.basis @ v
+            outside = v - inside @ self.basis
+            # Project twice: rounding leaves a trace of Q in `outside`, and dividing
+            # by a tiny damping would let that swamp the answer.
+            trace = self.basis @ outside
+            weights = jsl.cho_solve((self.triangle, False), inside + trace)
+            weights -= trace / self.complement
+            return weights @ self.basis + outside / self.complement
+
+        # Derivatives come from M itself, since those of QR fail at deficient rank.
+        solution = jax.lax.custom_linear_solve(
+            flat_mv(self.operator), ravel(vector), solve, symmetric=True
+        )
+        return unravel(self.in_structure(), solution)
+
+    def in_structure(self) -> Structure:
+        return self.operator.in_structure()
+
+    def inverse(self) -> WoodburyLinearOperator:
+        return self.operator
+
+
+def _is_orthonormal(rows: Float[Array, "k n"], tolerance: ArrayLike) -> Bool[Array, ""]:
+    """Whether the rows that are not zero are orthonormal, by one probe."""
+    probe = jax.random.normal(jax.random.key(0), rows.shape[:1], rows.dtype)
+    probe = jnp.where(jnp.any(rows != 0, axis=1), probe, 0)
+    error = rows @ (probe @ rows) - probe
+    return jnp.linalg.norm(error) <= tolerance * jnp.linalg.norm(probe)
+
+
+@jax.jit(static_argnums=2)
+def _factorise(
+    low_rank: AbstractLowRankOperator, damping: Float[Array, ""], check: bool
+) -> tuple[Float[Array, "k n"], Float[Array, "k k"]]:
+    def orthogonalise() -> tuple[Array, Array]:
+        q, r = jnp.linalg.qr(low_rank._factor().T)
+        # A second QR factors RRᵀ + damping·I without squaring R.
+        shift = jnp.sqrt(damping) * jnp.eye(len(r), dtype=r.dtype)
+        return q.T, jnp.linalg.qr(jnp.concatenate([r.T, shift]), mode="r")
+
+    if not isinstance(low_rank, TruncatedEigenLinearOperator):
+        return orthogonalise()
+    rows = low_rank._rows()
+    ready = rows, jnp.diag(jnp.sqrt(low_rank.eigenvalues.astype(rows.dtype) + damping))
+    if not check:
+        return ready
+    if len(rows) > rows.shape[1]:
+        return orthogonalise()
+    orthonormal = _is_orthonormal(rows, 100 * jnp.finfo(rows.dtype).eps)
+    return jax.lax.cond(orthonormal, lambda: ready, orthogonalise)
