@@ -1,0 +1,243 @@
+"""What the eigensolvers share: checks, pytrees, tolerances and the result."""
+
+import abc
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from ..._checks import (
+    check_count,
+    check_fits,
+    check_shapes,
+    check_tolerances,
+    real_arrays,
+)
+from ..._trees import dtype_of, flat_mv, norm, ravel, unravel
+from .derivative import with_derivatives
+from .ritz import leading_eigh
+
+
+class EigenSolution(eqx.Module):
+    """The top k eigenpairs of an operator.
+
+    **Attributes:**
+
+    - `eigenvalues`: descending.
+    - `eigenvectors`: orthonormal; the operator's pytree with a last axis of length k.
+    - `residual_norms`: ‖Av − λv‖ for each pair.
+    - `num_products`: how many vectors the operator was applied to.
+    - `result`: a `lineax.RESULTS`. It is `successful`, `max_steps_reached`,
+        `stagnation` (the tolerance is below the error of a product), `breakdown` (the
+        operator is not symmetric) or `nonfinite_input`.
+    """
+
+    eigenvalues: Float[Array, " k"]
+    eigenvectors: PyTree[Float[Array, "... k"]]
+    residual_norms: Float[Array, " k"]
+    num_products: Int[Array, ""]
+    result: lx.RESULTS
+
+
+class Pairs(NamedTuple):
+    """What an iteration found, on flat vectors."""
+
+    values: Float[Array, " k"]
+    rows: Float[Array, "k n"]
+    residual_norms: Float[Array, " k"]
+    products: Int[Array, ""]
+    scale: Float[Array, ""]  # the estimate of ‖A‖ that `rtol` refers to
+    asymmetry: Float[Array, ""]  # the largest |uᵀAv − vᵀAu| that was met
+    finished: Bool[Array, ""]  # false if the step cap ended the iteration
+
+
+def checked_symmetric(operator: lx.AbstractLinearOperator) -> lx.AbstractLinearOperator:
+    """`operator`, linearised, once it is known to be real, square and symmetric."""
+    if not isinstance(operator, lx.AbstractLinearOperator):
+        raise TypeError(
+            f"`operator` is a {type(operator).__name__}, not a lineax operator. For a "
+            "matrix, pass `lineax.MatrixLinearOperator(matrix, lineax.symmetric_tag)`."
+        )
+    if operator.in_size() != operator.out_size():
+        raise ValueError(
+            f"The operator is {operator.out_size()} × {operator.in_size()}, not "
+            "square. For singular values, pass `operator.T @ operator`, tagged "
+            "symmetric."
+        )
+    structure = operator.in_structure()
+    for leaf in jax.tree.leaves(structure):
+        if leaf.dtype not in (jnp.float32, jnp.float64):
+            raise TypeError(
+                f"The operator works on {leaf.dtype}, and complex, integer and "
+                "half-precision numbers are not supported. Use float32 or float64."
+            )
+    if not lx.is_symmetric(operator):
+        raise ValueError(
+            "The operator is not tagged symmetric. If it is symmetric, wrap it in "
+            "`lineax.TaggedLinearOperator(operator, lineax.symmetric_tag)`."
+        )
+    return lx.linearise(operator)
+
+
+def precision(operator: lx.AbstractLinearOperator) -> float:
+    """The rounding unit of the operator's narrowest leaf."""
+    leaves = jax.tree.leaves(operator.in_structure())
+    return max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
+
+
+def frozen(tree: PyTree) -> PyTree:
+    """`stop_gradient` for a pytree that may have leaves that are not arrays."""
+    arrays, rest = eqx.partition(tree, eqx.is_array)
+    return eqx.combine(jax.lax.stop_gradient(arrays), rest)
+
+
+def nothing_hidden(
+    values: Float[Array, " m"], residual_norms: Float[Array, " m"], k: int, n: int
+) -> Bool[Array, ""]:
+    """Whether Ritz pair k + 1 rules out a larger eigenvalue that has been missed.
+
+    The pair's vector has a component of at most residual/gap along any eigenvector
+    above value k. It grew from a random vector, whose component was about 1/√n, and
+    the iteration only raises that.
+    """
+    return residual_norms[k] <= 1e-3 / n**0.5 * (values[k - 1] - values[k])
+
+
+class AbstractEigensolver(eqx.Module):
+    """Finds the top k eigenpairs. Subclasses give `_basis_size` and `_iterate`."""
+
+    rtol: eqx.AbstractVar[float | None]
+    atol: eqx.AbstractVar[float]
+    max_steps: eqx.AbstractVar[int | None]
+
+    def __check_init__(self) -> None:
+        check_tolerances(rtol=0 if self.rtol is None else self.rtol, atol=self.atol)
+        if self.max_steps is not None:
+            check_count(self.max_steps, "max_steps")
+
+    @abc.abstractmethod
+    def _basis_size(self, k: int) -> int:
+        """How many vectors the iteration needs room for."""
+
+    @abc.abstractmethod
+    def _iterate(
+        self,
+        operator: lx.AbstractLinearOperator,
+        k: int,
+        key: PRNGKeyArray,
+        start: Float[Array, "k n"] | None,
+    ) -> Pairs:
+        """Run on an operator that is larger than the basis."""
+
+    def _tolerance(
+        self, operator: lx.AbstractLinearOperator, scale: Float[Array, ""]
+    ) -> Float[Array, ""]:
+        rtol = precision(operator) ** (2 / 3) if self.rtol is None else self.rtol
+        return jnp.asarray(self.atol, scale.dtype) + scale * jnp.asarray(
+            rtol, scale.dtype
+        )
+
+    def __call__(
+        self,
+        operator: lx.AbstractLinearOperator,
+        k: int,
+        *,
+        key: PRNGKeyArray,
+        start: PyTree[ArrayLike] | None = None,
+    ) -> EigenSolution:
+        """The k algebraically largest eigenvalues of `operator`, with their vectors.
+
+        **Arguments:**
+
+        - `operator`: a real lineax operator that is tagged symmetric.
+        - `k`: a Python integer from 1 to the operator's size.
+        - `key`: draws the random vectors.
+        - `start`: a guess at the k eigenvectors, such as an earlier solution's.
+        """
+        operator = checked_symmetric(operator)
+        structure, n = operator.in_structure(), operator.in_size()
+        check_count(k, "k")
+        k = int(k)
+        if k > n:
+            raise ValueError(
+                f"`k` is {k}, but the operator has only {n} eigenvalues. Pass k ≤ {n}."
+            )
+        check_fits(
+            "The basis",
+            min(self._basis_size(k), n) * n,
+            dtype_of(structure),
+            "Ask for fewer eigenpairs, or use float32.",
+        )
+        if start is not None:
+            start = real_arrays(start, "start")
+            columns = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((*x.shape, k), x.dtype), structure
+            )
+            check_shapes(start, columns, "`start`")
+        return _solve(self, operator, k, key, start)
+
+
+@eqx.filter_jit
+def _solve(
+    solver: AbstractEigensolver,
+    operator: lx.AbstractLinearOperator,
+    k: int,
+    key: PRNGKeyArray,
+    start: PyTree[Array] | None,
+) -> EigenSolution:
+    structure = operator.in_structure()
+    fixed, start = frozen((operator, start))
+    if solver._basis_size(k) >= operator.in_size():
+        pairs = _dense(fixed, k)
+    else:
+        if start is not None:
+            start = jax.vmap(ravel, in_axes=-1)(start).astype(dtype_of(structure))
+            lengths = jax.vmap(norm)(start)[:, None]
+            # A guess that is zero or not finite is no guess.
+            start = jnp.where(jnp.isfinite(start / lengths), start / lengths, 0)
+        pairs = solver._iterate(fixed, k, key, start)
+
+    codes = lx.RESULTS
+    small = jnp.max(pairs.residual_norms) <= solver._tolerance(operator, pairs.scale)
+    result = codes.where(small, codes.successful, codes.stagnation)
+    result = codes.where(pairs.finished, result, codes.max_steps_reached)
+    skewed = is_skewed(operator, pairs.asymmetry, pairs.scale)
+    result = codes.where(skewed, codes.breakdown, result)
+    finite = jnp.all(jnp.isfinite(pairs.values))
+    result = codes.where(finite, result, codes.nonfinite_input)
+
+    # Eigenvalues closer than this cannot be told apart.
+    blur = pairs.residual_norms + 8 * precision(operator) * pairs.scale
+    values, rows = with_derivatives(operator, pairs.values, pairs.rows, blur)
+    vectors = jax.vmap(lambda row: unravel(structure, row), out_axes=-1)(rows)
+    return EigenSolution(values, vectors, pairs.residual_norms, pairs.products, result)
+
+
+def is_skewed(
+    operator: lx.AbstractLinearOperator,
+    asymmetry: Float[Array, ""],
+    scale: Float[Array, ""],
+) -> Bool[Array, ""]:
+    """Whether an asymmetry is too large to be put down to rounding."""
+    return asymmetry > precision(operator) ** (1 / 3) * scale
+
+
+def _dense(operator: lx.AbstractLinearOperator, k: int) -> Pairs:
+    """The answer for an operator that is no larger than the basis would be."""
+    n = operator.in_size()
+    identity = jnp.eye(n, dtype=dtype_of(operator.in_structure()))
+    matrix = jax.lax.map(flat_mv(operator), identity)
+    values, rows = leading_eigh(matrix, n)
+    residuals = rows[:k] @ matrix - values[:k, None] * rows[:k]
+    return Pairs(
+        jnp.where(jnp.all(jnp.isfinite(matrix)), values[:k], jnp.nan),
+        rows[:k],
+        jax.vmap(norm)(residuals),
+        jnp.int32(n),
+        jnp.max(jnp.abs(values)),
+        jnp.max(jnp.abs(matrix - matrix.T)),
+        jnp.array(True),
+    )

@@ -1,0 +1,79 @@
+"""Derivatives of converged eigenpairs, by the implicit function theorem."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+from jaxtyping import Array, Float
+
+from ..._trees import binary_scale, flat_mv
+from ..pcg import conjugate_gradients
+from .recurrence import Product
+
+
+@eqx.filter_custom_jvp
+def with_derivatives(
+    operator: lx.AbstractLinearOperator,
+    values: Float[Array, " k"],
+    rows: Float[Array, "k n"],
+    blur: Float[Array, " k"],
+) -> tuple[Float[Array, " k"], Float[Array, "k n"]]:
+    """`values` and `rows`, the top eigenpairs of `operator`, made to follow it.
+
+    dλᵢ = vᵢᵀ dA vᵢ. Along the other vectors, dvᵢ is the usual sum over 1/(λᵢ − λⱼ),
+    less the terms whose eigenvalues agree to within `blur`. On their complement it
+    solves (λᵢ − A) dvᵢ = dA vᵢ, which is positive definite there.
+    """
+    return values, rows
+
+
+@with_derivatives.def_jvp
+def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    operator, *_, blur = primals
+    values, rows = with_derivatives(*primals)
+
+    @jax.checkpoint  # Or reverse mode would store the inside of k products.
+    def change(row: Array) -> Array:
+        _, tangent = eqx.filter_jvp(
+            lambda operator: flat_mv(operator)(row), (operator,), tangents[:1]
+        )
+        return jnp.zeros_like(row) if tangent is None else tangent
+
+    changes = jax.lax.map(change, rows)
+    inside = changes @ rows.T
+    gaps = values[:, None] - values[None, :]
+    apart = jnp.abs(gaps) > blur[:, None] + blur[None, :]
+    row_tangents = (inside * jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0)) @ rows
+
+    def outside(pair: tuple[Array, Array]) -> Array:
+        value, vector = pair
+        scale = binary_scale(jnp.stack([value, blur[0]]))
+
+        def shifted(v: Array) -> Array:
+            along = rows @ v @ rows
+            image = (value * (v - along) - flat_mv(operator)(v - along)) / scale
+            return image - rows @ image @ rows + along
+
+        return jax.lax.custom_linear_solve(
+            shifted, vector / scale, lambda mv, b: _solve(mv, b), symmetric=True
+        )
+
+    if len(rows) < rows.shape[1]:
+        beyond = jax.lax.map(outside, (values, changes - inside @ rows))
+        row_tangents += beyond - beyond @ rows.T @ rows
+    return (values, rows), (jnp.diagonal(inside), row_tangents)
+
+
+def _solve(mv: Product, vector: Float[Array, " n"]) -> Float[Array, " n"]:
+    """Conjugate gradients, giving NaN where the derivative does not exist."""
+    scale, eps = binary_scale(vector), jnp.finfo(vector.dtype).eps
+    size = jnp.linalg.norm(vector / scale)
+    run = conjugate_gradients(
+        mv,
+        lambda v: v,
+        vector / scale,
+        min(10 * vector.size + 100, 2**30),
+        lambda run: jnp.linalg.norm(run.residual) <= eps**0.75 * size,
+    )
+    solved = jnp.linalg.norm(run.residual) <= eps**0.5 * size
+    return jnp.where(solved, scale * run.x, jnp.nan)
