@@ -1,6 +1,7 @@
 """What the eigensolvers share: checks, pytrees, tolerances and the result."""
 
 import abc
+import math
 from typing import NamedTuple
 
 import equinox as eqx
@@ -52,6 +53,23 @@ class Pairs(NamedTuple):
     scale: Float[Array, ""]  # the estimate of ‖A‖ that `rtol` refers to
     asymmetry: Float[Array, ""]  # the largest |uᵀAv − vᵀAu| that was met
     finished: Bool[Array, ""]  # false if the step cap ended the iteration
+
+
+class Tolerance(NamedTuple):
+    rtol: float
+    atol: float
+    eps: float
+
+    def __call__(self, scale: Float[Array, ""], floor: int = 0) -> Float[Array, ""]:
+        """The residual allowed in an operator of norm `scale`: `floor`·eps at least."""
+        xp = scale[None].__array_namespace__()
+        rtol, atol = (xp.asarray(x, scale.dtype) for x in (self.rtol, self.atol))
+        return xp.maximum(atol + rtol * scale, floor * self.eps * scale)
+
+    def broken(self, pairs: Pairs) -> Bool[Array, ""]:
+        """Whether the products were not finite, or too unsymmetric for rounding."""
+        sound = pairs.asymmetry <= self.eps ** (1 / 3) * pairs.scale
+        return ~(sound & (pairs.scale < math.inf))
 
 
 def checked_symmetric(operator: lx.AbstractLinearOperator) -> lx.AbstractLinearOperator:
@@ -132,13 +150,10 @@ class AbstractEigensolver(eqx.Module):
     ) -> Pairs:
         """Run on an operator that is larger than the basis."""
 
-    def _tolerance(
-        self, operator: lx.AbstractLinearOperator, scale: Float[Array, ""]
-    ) -> Float[Array, ""]:
-        rtol = precision(operator) ** (2 / 3) if self.rtol is None else self.rtol
-        return jnp.asarray(self.atol, scale.dtype) + scale * jnp.asarray(
-            rtol, scale.dtype
-        )
+    def _tolerance(self, operator: lx.AbstractLinearOperator) -> Tolerance:
+        eps = precision(operator)
+        rtol = eps ** (2 / 3) if self.rtol is None else self.rtol
+        return Tolerance(rtol, self.atol, eps)
 
     def __call__(
         self,
@@ -177,63 +192,55 @@ class AbstractEigensolver(eqx.Module):
                 lambda x: jax.ShapeDtypeStruct((*x.shape, k), x.dtype), structure
             )
             check_shapes(start, columns, "`start`")
-        return _solve(self, operator, k, key, start)
+        fixed, start = frozen((operator, start))
+        if self._basis_size(k) >= n:
+            pairs = _dense(fixed, k)
+        else:
+            if start is not None:
+                start = _unit_rows(start, dtype_of(structure))
+            pairs = self._iterate(fixed, k, key, start)
+        return _solution(operator, pairs, self._tolerance(operator))
 
 
 @eqx.filter_jit
-def _solve(
-    solver: AbstractEigensolver,
-    operator: lx.AbstractLinearOperator,
-    k: int,
-    key: PRNGKeyArray,
-    start: PyTree[Array] | None,
-) -> EigenSolution:
-    structure = operator.in_structure()
-    fixed, start = frozen((operator, start))
-    if solver._basis_size(k) >= operator.in_size():
-        pairs = _dense(fixed, k)
-    else:
-        if start is not None:
-            start = jax.vmap(ravel, in_axes=-1)(start).astype(dtype_of(structure))
-            lengths = jax.vmap(norm)(start)[:, None]
-            # A guess that is zero or not finite is no guess.
-            start = jnp.where(jnp.isfinite(start / lengths), start / lengths, 0)
-        pairs = solver._iterate(fixed, k, key, start)
+def _unit_rows(columns: PyTree[Array], dtype: jnp.dtype) -> Float[Array, "k n"]:
+    rows = jax.vmap(ravel, in_axes=-1)(columns).astype(dtype)
+    rows = rows / jax.vmap(norm)(rows)[:, None]
+    return jnp.where(jnp.isfinite(rows), rows, 0)  # Zero or NaN is no guess at all.
 
+
+@eqx.filter_jit
+def _solution(
+    operator: lx.AbstractLinearOperator, pairs: Pairs, tolerance: Tolerance
+) -> EigenSolution:
     codes = lx.RESULTS
-    small = jnp.max(pairs.residual_norms) <= solver._tolerance(operator, pairs.scale)
+    small = jnp.max(pairs.residual_norms) <= tolerance(pairs.scale)
     result = codes.where(small, codes.successful, codes.stagnation)
     result = codes.where(pairs.finished, result, codes.max_steps_reached)
-    skewed = is_skewed(operator, pairs.asymmetry, pairs.scale)
-    result = codes.where(skewed, codes.breakdown, result)
-    finite = jnp.all(jnp.isfinite(pairs.values))
-    result = codes.where(finite, result, codes.nonfinite_input)
+    result = codes.where(tolerance.broken(pairs), codes.breakdown, result)
+    result = codes.where(jnp.isfinite(pairs.scale), result, codes.nonfinite_input)
 
+    # Signs are fixed against an irregular vector, so that they do not follow the key.
+    irregular = jnp.sin(1 + jnp.arange(operator.in_size(), dtype=pairs.rows.dtype) ** 2)
+    rows = jnp.where((pairs.rows @ irregular < 0)[:, None], -pairs.rows, pairs.rows)
     # Eigenvalues closer than this cannot be told apart.
-    blur = pairs.residual_norms + 8 * precision(operator) * pairs.scale
-    values, rows = with_derivatives(operator, pairs.values, pairs.rows, blur)
+    blur = pairs.residual_norms + 8 * tolerance.eps * pairs.scale
+    values, rows = with_derivatives(operator, pairs.values, rows, blur)
+    structure = operator.in_structure()
     vectors = jax.vmap(lambda row: unravel(structure, row), out_axes=-1)(rows)
     return EigenSolution(values, vectors, pairs.residual_norms, pairs.products, result)
 
 
-def is_skewed(
-    operator: lx.AbstractLinearOperator,
-    asymmetry: Float[Array, ""],
-    scale: Float[Array, ""],
-) -> Bool[Array, ""]:
-    """Whether an asymmetry is too large to be put down to rounding."""
-    return asymmetry > precision(operator) ** (1 / 3) * scale
-
-
+@eqx.filter_jit
 def _dense(operator: lx.AbstractLinearOperator, k: int) -> Pairs:
     """The answer for an operator that is no larger than the basis would be."""
     n = operator.in_size()
     identity = jnp.eye(n, dtype=dtype_of(operator.in_structure()))
     matrix = jax.lax.map(flat_mv(operator), identity)
-    values, rows = leading_eigh(matrix, n)
+    values, rows = leading_eigh(matrix / 2 + matrix.T / 2, n)
     residuals = rows[:k] @ matrix - values[:k, None] * rows[:k]
     return Pairs(
-        jnp.where(jnp.all(jnp.isfinite(matrix)), values[:k], jnp.nan),
+        values[:k],
         rows[:k],
         jax.vmap(norm)(residuals),
         jnp.int32(n),

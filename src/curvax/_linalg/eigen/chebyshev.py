@@ -1,5 +1,6 @@
 """A polynomial filter, which trades reorthogonalisation for products."""
 
+from types import ModuleType
 from typing import NamedTuple
 
 import jax
@@ -54,11 +55,12 @@ class Filter(NamedTuple):
 
     def invert(self, values: Float[Array, " m"]) -> Float[Array, " m"]:
         """The λ with p(λ) = `values`. Values within ±1 give the nearer end."""
-        angle = jnp.arccosh(jnp.maximum(jnp.abs(values), 1))
-        beyond = jnp.sinh(angle / (2 * self.degree).astype(values.dtype)) ** 2
+        xp = values.__array_namespace__()
+        angle = xp.arccosh(xp.maximum(xp.abs(values), 1))
+        beyond = xp.sinh(angle / (2 * self.degree).astype(values.dtype)) ** 2
         beyond *= self.cut - self.lower
-        inverse = jnp.where(values > 0, self.cut + beyond, self.lower - beyond)
-        return jnp.where(self.active, inverse, values)
+        inverse = xp.where(values > 0, self.cut + beyond, self.lower - beyond)
+        return xp.where(self.active, inverse, values)
 
     def residual_bounds(
         self, values: Float[Array, " m"], residual_norms: Float[Array, " m"]
@@ -67,20 +69,22 @@ class Filter(NamedTuple):
 
         No chord of p through (λ, p(λ)) is flatter than (p(λ) − 1)/(λ − `lower`).
         """
+        xp = values.__array_namespace__()
         bounds = residual_norms / (values - 1) * (self.invert(values) - self.lower)
-        bounds = jnp.where(values > 1, bounds, jnp.inf)
-        return jnp.where(self.active, bounds, residual_norms)
+        bounds = xp.where(values > 1, bounds, xp.inf)
+        return xp.where(self.active, bounds, residual_norms)
 
 
-def no_filter(dtype: DTypeLike) -> Filter:
+def no_filter(xp: ModuleType, dtype: DTypeLike) -> Filter:
     """The filter whose one difference is the product itself."""
-    return Filter(jnp.array(-2, dtype), jnp.zeros((), dtype), jnp.int32(1))
+    return Filter(xp.array(-2, dtype), xp.zeros((), dtype), xp.int32(1))
 
 
 def filter_for(
     lower: Float[Array, ""], cut: Float[Array, ""], upper: Float[Array, ""]
 ) -> Filter:
     """The filter for the eigenvalues above `cut`, of a spectrum in [lower, upper]."""
-    angle = jnp.arccosh(1 + 2 * (upper - cut) / (cut - lower))
-    degree = jnp.clip(jnp.nan_to_num(_LIFT / angle), 1, _MAX_DEGREE)
-    return Filter(lower, cut, degree.astype(jnp.int32) | 1)
+    xp = cut[None].__array_namespace__()
+    angle = xp.arccosh(1 + 2 * (upper - cut) / (cut - lower))
+    degree = xp.clip(xp.nan_to_num(_LIFT / angle), 1, _MAX_DEGREE)
+    return Filter(lower, cut, degree.astype(xp.int32) | 1)

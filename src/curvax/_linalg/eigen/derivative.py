@@ -55,7 +55,7 @@ def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
             return image - rows @ image @ rows + along
 
         return jax.lax.custom_linear_solve(
-            shifted, vector / scale, lambda mv, b: _solve(mv, b), symmetric=True
+            shifted, vector / scale, _solve, symmetric=True
         )
 
     if len(rows) < rows.shape[1]:

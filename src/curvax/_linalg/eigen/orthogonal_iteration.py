@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
@@ -9,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._checks import check_count
 from ..._trees import dtype_of, flat_mv
-from .base import AbstractEigensolver, Pairs, is_skewed, nothing_hidden, precision
+from .base import AbstractEigensolver, Pairs, nothing_hidden
 from .recurrence import single_run
 from .ritz import sweep
 
@@ -22,7 +23,6 @@ class _State(NamedTuple):
     shift: Float[Array, ""]
     steps: Int[Array, ""]
     pairs: Pairs
-    broken: Bool[Array, ""]
 
 
 class OrthogonalIteration(AbstractEigensolver):
@@ -54,6 +54,7 @@ class OrthogonalIteration(AbstractEigensolver):
     def _basis_size(self, k: int) -> int:
         return k + int(self.oversample or 8 + k // 2)
 
+    @eqx.filter_jit
     def _iterate(
         self,
         operator: lx.AbstractLinearOperator,
@@ -63,6 +64,7 @@ class OrthogonalIteration(AbstractEigensolver):
     ) -> Pairs:
         mv, dtype = flat_mv(operator), dtype_of(operator.in_structure())
         m, n = self._basis_size(k), operator.in_size()
+        tolerance = self._tolerance(operator)
         rows = jax.random.uniform(key, (m, n), dtype, -1, 1)
         zero, no = jnp.zeros((), dtype), jnp.array(False)
         shift, scale, spent = zero, zero, 0
@@ -78,8 +80,7 @@ class OrthogonalIteration(AbstractEigensolver):
             new = sweep(state.rows, images + state.shift * state.rows)
             values = new.values - state.shift
             scale = jnp.maximum(state.pairs.scale, jnp.max(jnp.abs(values)))
-            goal = self._tolerance(operator, scale)
-            goal = jnp.maximum(goal, 16 * precision(operator) * scale)
+            goal = tolerance(scale, floor=16)
             finished = jnp.max(new.residual_norms[:k]) <= goal
             # The iteration favours magnitude, which is the right order only above 0.
             finished &= new.values[k - 1] >= -goal
@@ -97,15 +98,14 @@ class OrthogonalIteration(AbstractEigensolver):
                 jnp.abs(skew),
                 finished,
             )
-            broken = ~jnp.isfinite(values[0]) | is_skewed(operator, abs(skew), scale)
             shift = jnp.maximum(state.shift, -values[-1])
-            return _State(new.next_rows, shift, state.steps + 1, pairs, broken)
+            return _State(new.next_rows, shift, state.steps + 1, pairs)
 
         def unfinished(state: _State) -> Bool[Array, ""]:
-            ended = state.pairs.finished | state.broken
+            ended = state.pairs.finished | tolerance.broken(state.pairs)
             return ~ended & (state.steps < (self.max_steps or 10_000))
 
         rows, blank = jnp.linalg.qr(rows.T)[0].T, jnp.zeros(k, dtype)
         pairs = Pairs(blank, rows[:k], blank, jnp.int32(spent), scale, zero, no)
-        state = _State(rows, shift, jnp.int32(0), pairs, no)
+        state = _State(rows, shift, jnp.int32(0), pairs)
         return jax.lax.while_loop(unfinished, step, state).pairs

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from ..._trees import binary_scale
 from .ritz import leading_eigh
 
 Product = Callable[[Float[Array, " n"]], Float[Array, " n"]]
@@ -49,8 +48,9 @@ def next_block(
     count: Int[ArrayLike, ""],
     block: Float[Array, "b n"],
     noise: Float[Array, " n+m"],
+    first: Int[ArrayLike, ""] = 0,
 ) -> tuple[Float[Array, "b n"], Float[Array, "b m"], Float[Array, "b b"]]:
-    """Orthonormalise `block` against `basis[:count]` and within itself.
+    """Orthonormalise `block` against `basis[first:count]` and within itself.
 
     Returns `rows`, `along` and `coupling` with block = along·basis + coupling·rows.
     The first pass is the three-term recurrence, against the last two blocks. Whole
@@ -65,8 +65,8 @@ def next_block(
 
     def one_pass(carry: tuple) -> tuple:
         passes, _, rows, along, coupling = carry
-        first = jnp.where(passes == 0, jnp.maximum(count - 2 * size, 0), 0)
-        rows, components = _project(basis, first, count, rows)
+        since = jnp.maximum(first, jnp.where(passes == 0, count - 2 * size, 0))
+        rows, components = _project(basis, since, count, rows)
         shifts = [
             jax.lax.dynamic_slice_in_dim(noise, count + i, n) for i in range(size)
         ]
@@ -75,12 +75,12 @@ def next_block(
         again = (passes == 0) | (cancelled & (passes + 1 < _MAX_PASSES))
         return passes + 1, again, q.T, along + coupling @ components, coupling @ r.T
 
-    scale = binary_scale(block)
+    largest = jnp.max(jnp.abs(block))
+    block = block / jnp.where(largest == 0, 1, largest)
     along = jnp.zeros((size, len(basis)), basis.dtype)
-    carry = 0, True, block / scale, along, jnp.eye(size, dtype=basis.dtype)
+    carry = 0, True, block, along, jnp.eye(size, dtype=basis.dtype)
     *_, rows, along, coupling = jax.lax.while_loop(lambda c: c[1], one_pass, carry)
-    scale = jnp.where(jnp.any(block != 0), scale, 0)  # Or noise would set the units.
-    return rows, scale * along, scale * coupling
+    return rows, largest * along, largest * coupling
 
 
 def tridiagonalise(

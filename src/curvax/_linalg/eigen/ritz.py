@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from ..._trees import binary_scale, norm
+from ..._trees import norm
+
+
+def magnitude(x: Float[Array, "..."]) -> Float[Array, ""]:
+    """The largest entry of a JAX or NumPy array in size, or 1 if all are zero."""
+    xp = x.__array_namespace__()
+    largest = xp.max(xp.abs(x))
+    return xp.where(largest == 0, 1, largest)
 
 
 def leading_eigh(
@@ -14,18 +21,20 @@ def leading_eigh(
 ) -> tuple[Float[Array, " m"], Float[Array, "m m"]]:
     """Eigenpairs of the leading `count` × `count` block, read from its lower triangle.
 
-    Values descend and vectors are rows. Both are zero past `count`.
+    Values descend and vectors are rows. Both are zero past `count`. The matrix may be
+    a JAX or a NumPy array.
     """
-    used = jnp.arange(len(lower), dtype=jnp.int32) < count
+    xp = lower.__array_namespace__()
+    used = xp.arange(len(lower), dtype=xp.int32) < count
     inside = used[:, None] & used[None, :]
-    lower = jnp.where(inside, jnp.tril(lower), 0)
-    scale = binary_scale(lower)
-    lower = lower / scale
+    lower = xp.where(inside, xp.tril(lower), 0)
+    scale = magnitude(lower)  # Not finite, and so the values, if any entry is not.
+    lower = xp.nan_to_num(lower / scale)
     # Unused rows get an eigenvalue below all the others, so that they sort last.
-    below = -1 - 2 * jnp.linalg.norm(lower)
-    padded = lower + jnp.diag(jnp.where(used, 0, below))
-    values, columns = jnp.linalg.eigh(-padded, UPLO="L", symmetrize_input=False)
-    return jnp.where(used, -values * scale, 0), jnp.where(inside, columns.T, 0)
+    below = -1 - 2 * xp.linalg.norm(lower)
+    padded = lower + xp.tril(lower, -1).T + xp.diag(xp.where(used, 0, below))
+    values, columns = xp.linalg.eigh(-padded)
+    return xp.where(used, -values * scale, 0), xp.where(inside, columns.T, 0)
 
 
 class Sweep(NamedTuple):
@@ -46,7 +55,7 @@ def sweep(rows: Float[Array, "m n"], products: Float[Array, "m n"]) -> Sweep:
     vectors orthonormalised in that order. All are zero where `rows` is.
     """
     used = jnp.any(rows != 0, axis=1)
-    scale = binary_scale(products)
+    scale = magnitude(products)
     products = jnp.where(used[:, None], products / scale, 0)
     values, rotation = leading_eigh(products @ rows.T, jnp.sum(used, dtype=jnp.int32))
     vectors, images = rotation @ rows, rotation @ products
