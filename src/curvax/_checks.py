@@ -9,7 +9,7 @@ from jax.core import Tracer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from ._trees import Structure, structure_of
+from ._trees import Structure, ravel, structure_of
 
 MAX_DENSE_BYTES = 8 * 2**30
 
@@ -59,6 +59,16 @@ def checked_damping(
         bad = ~((damping >= 0) & jnp.isfinite(damping))
     return error_if(
         damping, bad, f"`{name}` is negative or not finite. Pass a number ≥ 0."
+    )
+
+
+def finite_residual(value: PyTree, residual: PyTree[Array]) -> PyTree:
+    """`value`, unless the residual holds a NaN or an infinity."""
+    return error_if(
+        value,
+        ~jnp.all(jnp.isfinite(ravel(residual))),
+        "The residual is not finite at `y`. Look for NaN or inf in the data and in "
+        "`y`, and start inside the function's domain.",
     )
 
 

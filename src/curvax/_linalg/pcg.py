@@ -22,6 +22,7 @@ class Run(NamedTuple):
     residual: Vector
     direction: Vector
     energy: Float[Array, ""]  # rᵀM⁻¹r for the residual that `direction` came from
+    first_energy: Float[Array, ""]
     steps: Int[Array, ""]
     broke_down: Bool[Array, ""]
 
@@ -51,12 +52,13 @@ def conjugate_gradients(
             jnp.where(sound, run.residual - length * image, run.residual),
             direction,
             energy,
+            jnp.where(run.steps > 0, run.first_energy, energy),
             run.steps + 1,
             ~sound,
         )
 
-    zero = jnp.zeros_like(b)
-    start = Run(zero, b, zero, jnp.ones((), b.dtype), jnp.int32(0), jnp.array(False))
+    zero, one = jnp.zeros_like(b), jnp.ones((), b.dtype)
+    start = Run(zero, b, zero, one, one, jnp.int32(0), jnp.array(False))
     return jax.lax.while_loop(unfinished, step, start)
 
 

@@ -8,9 +8,10 @@ import jax
 import lineax as lx
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from .._checks import check_shapes, checked_damping, real_arrays
+from .._checks import check_shapes, checked_damping, finite_residual, real_arrays
 from .._trees import Structure, dtype_of, structure_of
 from .base import AbstractSymmetricOperator
+from .jacobian import linearise
 
 
 # Under `filter_jit` a second operator for the same `fn` shares the first one's jaxpr,
@@ -19,8 +20,8 @@ from .base import AbstractSymmetricOperator
 def _linearise(
     fn: Callable, y: PyTree[Array], args: Any
 ) -> tuple[PyTree[Array], lx.AbstractLinearOperator]:
-    residual, push = jax.linearize(lambda y: real_arrays(fn(y, args), "fn(y, args)"), y)
-    return residual, lx.FunctionLinearOperator(push, structure_of(y))
+    linear = linearise(lambda y: (real_arrays(fn(y, args), "fn(y, args)"), None), y)
+    return linear.value, linear.jacobian()
 
 
 class GaussNewtonLinearOperator(AbstractSymmetricOperator):
@@ -56,7 +57,8 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
     ):
         y = real_arrays(y, "y")
         self.damping = checked_damping(damping, dtype_of(y))
-        self.residual, self.jacobian = _linearise(fn, y, args)
+        self.residual, jacobian = _linearise(fn, y, args)
+        self.jacobian = finite_residual(jacobian, self.residual)
         if metric is not None:
             if not (
                 isinstance(metric, lx.AbstractLinearOperator)

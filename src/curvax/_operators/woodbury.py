@@ -1,5 +1,8 @@
 """A low-rank operator plus damping, and its inverse."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
@@ -108,14 +111,8 @@ class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
 
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         def solve(_: object, v: Float[Array, " n"]) -> Float[Array, " n"]:
-            inside = self.basis @ v
-            outside = v - inside @ self.basis
-            # Project twice: rounding leaves a trace of Q in `outside`, and dividing
-            # by a tiny damping would let that swamp the answer.
-            trace = self.basis @ outside
-            weights = jsl.cho_solve((self.triangle, False), inside + trace)
-            weights -= trace / self.complement
-            return weights @ self.basis + outside / self.complement
+            core = functools.partial(jsl.cho_solve, (self.triangle, False))
+            return woodbury_solve(self.basis, core, self.complement, v)
 
         # Derivatives come from M itself, since those of QR fail at deficient rank.
         solution = jax.lax.custom_linear_solve(
@@ -128,6 +125,21 @@ class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
 
     def inverse(self) -> WoodburyLinearOperator:
         return self.operator
+
+
+def woodbury_solve(
+    basis: Float[Array, "k n"],
+    core: Callable[[Float[Array, " k"]], Float[Array, " k"]],
+    complement: Float[Array, ""],
+    v: Float[Array, " n"],
+) -> Float[Array, " n"]:
+    """Apply `core` within the span of `basis`, and divide by `complement` outside."""
+    inside = basis @ v
+    outside = v - inside @ basis
+    # Project twice: rounding leaves a trace of the basis in `outside`, and dividing
+    # by a tiny damping would let that swamp the answer.
+    trace = basis @ outside
+    return (core(inside + trace) - trace / complement) @ basis + outside / complement
 
 
 def _is_orthonormal(rows: Float[Array, "k n"], tolerance: ArrayLike) -> Bool[Array, ""]:

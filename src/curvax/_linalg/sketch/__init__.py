@@ -1,0 +1,5 @@
+"""The row sketch Y = SJ, from one reverse pass.
+
+`program` records the pass, `plan` finds its batch with the `rules` and `labels`,
+`dealing` draws S, `rows` runs the pass, and `sketch` is the public face.
+"""

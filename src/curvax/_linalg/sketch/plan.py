@@ -1,0 +1,107 @@
+"""Split a reverse pass into what runs once and what runs for every bucket."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import PyTree
+
+from ..._trees import Structure
+from .labels import Labels, Points
+from .program import Operation, Program, Value, record
+from .rules import LIGHT, RULES, Contraction
+
+# A point that fills this many places of one sum is a chain of rows, not a point.
+_MAX_MULTIPLICITY = 64
+# Work a bucket, in units of the unknowns, that belongs to the weights, not the batch.
+_WEIGHT_WORK = 32
+
+
+class Plan(NamedTuple):
+    """`shared` runs once on the signs. `repeated` runs for each bucket.
+
+    A repeated operation with a contraction sums over its bucket's points alone.
+    Any other sees shared values with the other buckets' entries set to zero, which
+    is right for every linear operation.
+    """
+
+    program: Program
+    shared: list[Operation]
+    repeated: list[tuple[Operation, Contraction | None]]
+    labels: dict[Value, Labels]
+    point_of: Labels  # For each label, the lowest-numbered residual of its point.
+
+    def _contractions(self) -> list[Contraction]:
+        return [sum_ for _, sum_ in self.repeated if sum_ is not None]
+
+    def summed_points(self) -> list[Labels]:
+        """For each contraction, the point at each place along its axis."""
+        return [self.point_of[sum_.labels] for sum_ in self._contractions()]
+
+    def pass_work(self) -> int:
+        """The work of one plain reverse pass."""
+        return sum(op.work() for op in self.program.operations)
+
+    def bucket_work(self) -> int:
+        """The work that each further bucket adds."""
+        return sum(op.work() for op, sum_ in self.repeated if sum_ is None)
+
+    def kind(self) -> Literal["batched", "partial", "plain"]:
+        masked, heavy, fell_back = set(self.labels), 0, False
+        for op, contraction in self.repeated:
+            if contraction is not None:
+                continue
+            if touches := not masked.isdisjoint(op.inputs):
+                masked.update(op.outputs)
+            if op.name not in LIGHT:
+                heavy += op.work()
+                fell_back |= touches
+        unknowns = sum(value.size for value in self.program.outputs)
+        if not fell_back and heavy <= _WEIGHT_WORK * unknowns:
+            return "batched"
+        mostly = 2 * self.bucket_work() > self.pass_work()
+        return "plain" if mostly or not self._contractions() else "partial"
+
+
+def make_plan(pull: Callable[[PyTree], PyTree], residuals: Structure) -> Plan:
+    """The plan for `pull`, the product with Jᵀ."""
+    program = record(pull, residuals)
+    ends = np.cumsum([value.size for value in program.inputs])
+    given_up: set[int] = set()
+    while True:
+        plan = _follow(program, given_up)
+        chained = np.zeros(ends[-1] + 1, bool)
+        for points in plan.summed_points():
+            chained |= np.bincount(points, minlength=len(chained)) > _MAX_MULTIPLICITY
+        residuals = np.flatnonzero(chained[plan.point_of[:-1]])
+        if not residuals.size:
+            return plan
+        given_up.update(np.searchsorted(ends, residuals, side="right").tolist())
+
+
+def _follow(program: Program, given_up: set[int]) -> Plan:
+    """Follow the labels of every input leaf but those in `given_up`."""
+    points = Points(sum(value.size for value in program.inputs))
+    labels, start = {}, 0
+    for value in program.inputs:
+        labels[value] = np.arange(start, start + value.size).reshape(value.shape)
+        start += value.size
+    untracked = {program.inputs[leaf] for leaf in given_up}
+
+    shared, repeated = [], []
+    for op in program.operations:
+        varying = {i: x for i, x in enumerate(op.inputs) if x.constant is None}
+        outcome = None
+        if (
+            op.name in RULES
+            and all(x in labels and x not in untracked for x in varying.values())
+            and all(x.size for x in op.inputs + op.outputs)
+        ):
+            known = {i: points.tidy(labels[x]) for i, x in varying.items()}
+            outcome = RULES[op.name](points, op, known)
+        if isinstance(outcome, list):
+            shared.append(op)
+            labels.update(zip(op.outputs, map(points.tidy, outcome), strict=True))
+        else:
+            repeated.append((op, outcome))
+    return Plan(program, shared, repeated, labels, points.root)

@@ -1,0 +1,98 @@
+"""A linear function as a flat list of primitive operations."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import core
+from jaxtyping import Array, PyTree
+
+from ..._trees import Structure
+
+# Calls to step into, with the parameter that holds the callee.
+_CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "remat2": "jaxpr",
+}
+
+
+class Value:
+    """An array in the program. `constant` is None if it depends on the input."""
+
+    def __init__(self, like: Any, constant: Array | None = None):
+        self.shape: tuple[int, ...] = tuple(getattr(like, "shape", ()))
+        self.dtype = getattr(like, "dtype", None)
+        self.size = math.prod(self.shape)
+        self.constant = constant
+
+
+class Operation(NamedTuple):
+    primitive: core.Primitive
+    params: dict[str, Any]
+    inputs: list[Value]
+    outputs: list[Value]
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        params = self.primitive.get_bind_params(self.params)
+        out = self.primitive.bind(*arrays, **params)  # pyright: ignore
+        return out if self.primitive.multiple_results else [out]
+
+    def work(self) -> int:
+        """Roughly the number of multiply-adds or array entries touched."""
+        work = max(value.size for value in self.inputs + self.outputs)
+        if self.name == "dot_general":
+            (contracted, _), _ = self.params["dimension_numbers"]
+            inner = math.prod(self.inputs[0].shape[axis] for axis in contracted)
+            return max(work, inner * self.outputs[0].size)
+        return work
+
+
+class Program(NamedTuple):
+    inputs: list[Value]
+    operations: list[Operation]
+    outputs: list[Value]
+
+    def input_structure(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.inputs]
+
+
+def record(fn: Callable[[PyTree], PyTree], structure: Structure) -> Program:
+    """The operations of `fn` that depend on its input; the others are run here."""
+    operations = []
+
+    def walk(closed: Any, arguments: list[Value]) -> list[Value]:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        values = dict(zip(jaxpr.invars, arguments, strict=True))
+        consts = getattr(closed, "consts", ())
+        for var, const in zip(jaxpr.constvars, consts, strict=True):
+            values[var] = Value(var.aval, const)
+
+        def read(atom: Any) -> Value:
+            if isinstance(atom, core.Literal):
+                return Value(atom.aval, atom.val)
+            return values[atom]
+
+        for eqn in jaxpr.eqns:
+            inputs = [read(atom) for atom in eqn.invars]
+            outputs = [Value(var.aval) for var in eqn.outvars]
+            operation = Operation(eqn.primitive, eqn.params, inputs, outputs)
+            constants = [x.constant for x in inputs if x.constant is not None]
+            if len(constants) == len(inputs):
+                for value, array in zip(outputs, operation(*constants), strict=True):
+                    value.constant = array
+            elif operation.name in _CALLS:
+                outputs = walk(eqn.params[_CALLS[operation.name]], inputs)
+            else:
+                operations.append(operation)
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    inputs = [Value(leaf) for leaf in jax.tree.leaves(structure)]
+    return Program(inputs, operations, walk(jax.make_jaxpr(fn)(structure), inputs))

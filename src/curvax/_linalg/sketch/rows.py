@@ -1,0 +1,126 @@
+"""Run a plan: the shared operations once, then the rest for each bucket."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from ..._trees import ravel
+from .dealing import Deal
+from .plan import Plan
+from .program import Operation, Value
+from .rules import Contraction, other_axes
+
+
+class _Outer(NamedTuple):
+    """leftᵀ·right, not yet multiplied, so that a sum of these costs one product."""
+
+    left: Float[Array, "batch inner rows"]
+    right: Float[Array, "batch inner columns"]
+
+
+def _by_point(op: Operation, sum_: Contraction, arrays: list[Array]) -> list[Array]:
+    """The operands of a contraction, with the point axis first."""
+    if op.name == "reduce_sum":
+        rest = tuple(axis for axis in op.params["axes"] if axis != sum_.axis)
+        place = sum_.axis - sum(axis < sum_.axis for axis in rest)
+        return [jnp.moveaxis(jnp.sum(arrays[0], rest), place, 0)]
+    contracted, batch = op.params["dimension_numbers"]
+    pair = list(contracted[sum_.operand]).index(sum_.axis)
+    arranged = []
+    for i, array in enumerate(arrays):
+        inner = list(contracted[i])
+        free = other_axes(op, i, *inner, *batch[i])
+        groups = [[inner.pop(pair)], list(batch[i]), inner, free]
+        shape = [math.prod(array.shape[axis] for axis in group) for group in groups]
+        array = array.transpose([axis for group in groups for axis in group])
+        arranged.append(array.reshape(shape).astype(op.outputs[0].dtype))
+    return arranged
+
+
+def _contract(operands: list[Array], places: Int[Array, " width"]) -> Array | _Outer:
+    taken = [
+        x.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        for x in operands
+    ]
+    if len(taken) == 1:
+        return jnp.sum(taken[0], axis=0)
+    return _Outer(
+        *(jnp.moveaxis(x, 0, 1).reshape(x.shape[1], -1, x.shape[3]) for x in taken)
+    )
+
+
+def _combine(op: Operation, inputs: list) -> _Outer | None:
+    """The result of `op` on unmultiplied products, if that can stay unmultiplied."""
+    if not all(isinstance(x, _Outer) for x in inputs):
+        return None
+    sizes = {(len(left), left.shape[2], right.shape[2]) for left, right in inputs}
+    if op.name == "add_any" and len(sizes) == 1:
+        return _Outer(*(jnp.concatenate(x, axis=1) for x in zip(*inputs, strict=True)))
+    swaps = op.name == "transpose" and tuple(op.params["permutation"]) == (1, 0)
+    if swaps and sizes == {(1, *op.inputs[0].shape)}:
+        return _Outer(*reversed(inputs[0]))
+    return None
+
+
+def row_function(
+    plan: Plan, signs: list[Array], deal: Deal
+) -> Callable[[Int[Array, ""]], Float[Array, " n"]]:
+    """The function from a bucket to Jᵀ times the signs in that bucket."""
+    shared = dict(zip(plan.program.inputs, signs, strict=True))
+
+    def read_shared(value: Value) -> Array:
+        return shared[value] if value.constant is None else jnp.asarray(value.constant)
+
+    for op in plan.shared:
+        shared.update(zip(op.outputs, op(*map(read_shared, op.inputs)), strict=True))
+    tables = iter(deal.tables)
+    sums = {
+        op.outputs[0]: (_by_point(op, s, [*map(read_shared, op.inputs)]), next(tables))
+        for op, s in plan.repeated
+        if s is not None
+    }
+
+    def row(bucket: Int[Array, ""]) -> Float[Array, " n"]:
+        own: dict[Value, Array | _Outer] = {}
+
+        def read(value: Value) -> Array:
+            if value.constant is not None:
+                return value.constant
+            if value in shared:
+                mine = deal.bucket_of[plan.labels[value]] == bucket
+                return jnp.where(mine, shared[value], jnp.zeros((), value.dtype))
+            if isinstance(x := own[value], _Outer):
+                x = own[value] = (x.left.mT @ x.right).reshape(value.shape)
+            return x
+
+        for op, contraction in plan.repeated:
+            if contraction is not None:
+                operands, table = sums[op.outputs[0]]
+                outputs = [_contract(operands, table[bucket])]
+            elif outer := _combine(op, [own.get(value) for value in op.inputs]):
+                outputs = [outer]
+            else:
+                outputs = op(*map(read, op.inputs))
+            own.update(zip(op.outputs, outputs, strict=True))
+        return ravel([read(value) for value in plan.program.outputs])
+
+    return row
+
+
+def map_buckets(
+    fn: Callable[[Int[Array, ""]], Array], plan: Plan, buckets: int, entries: int
+) -> Float[Array, "buckets ..."]:
+    """`fn` of every bucket, in chunks that hold about `entries` numbers at once."""
+    chunks = chunked(plan, buckets, entries)
+    return jax.lax.collapse(jax.lax.map(jax.vmap(fn), chunks), 0, 2)[:buckets]
+
+
+def chunked(plan: Plan, buckets: int, entries: int) -> Int[Array, "chunks chunk"]:
+    """The buckets in equal chunks; the last may run past the end."""
+    each = sum(value.size for op, _ in plan.repeated for value in op.outputs)
+    count = -(-buckets // 2 ** max(0, (entries // max(each, 1)).bit_length() - 1))
+    return jnp.arange(count * -(-buckets // count), dtype=jnp.int32).reshape(count, -1)

@@ -1,0 +1,152 @@
+"""The row sketch of a Jacobian, and the exact diagonal of JᵀJ."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+
+from ..._checks import MAX_DENSE_BYTES, check_count, check_fits, check_shapes
+from ..._operators.low_rank import GramLinearOperator
+from ..._trees import Structure, dtype_of, ravel, size_of, structure_of, unravel
+from .dealing import Deck
+from .plan import Plan, make_plan
+from .rows import chunked, map_buckets, row_function
+
+# Numbers held at once by a chunk of buckets.
+_CHUNK_ENTRIES = 2**22
+
+
+class RowSketch(GramLinearOperator):
+    """YᵀY for Y = SJ, as `row_sketch` returns it.
+
+    **Attributes:**
+
+    - `factor`: Y, a rank × n array.
+    - `signs`, `buckets`: S. In pass p, residual i is multiplied by `signs[p, i]`,
+        which is ±1/√passes, and added into row `buckets[p, i]`.
+    - `kind`: how Y was computed. `"batched"`: one reverse pass served all rows.
+        `"plain"`: no batch was found, and each row took a pass. `"partial"`: part
+        of the pass ran for each row. Y equals SJ in every case.
+    """
+
+    signs: Float[Array, "passes m"]
+    buckets: Int[Array, "passes m"]
+    kind: str = eqx.field(static=True)
+
+    def __init__(
+        self,
+        factor: Float[Array, "k n"],
+        structure: Structure,
+        signs: Float[Array, "passes m"],
+        buckets: Int[Array, "passes m"],
+        kind: str,
+    ):
+        super().__init__(factor, structure)
+        self.signs, self.buckets, self.kind = signs, buckets, kind
+
+    def apply(self, residual: PyTree[Array]) -> Float[Array, " k"]:
+        """S·residual."""
+        flat = ravel(residual).astype(self.signs.dtype)
+        check_shapes(flat, structure_of(self.signs[0]), "the flattened residual")
+        terms = self.signs * flat[None]
+        return jnp.zeros(len(self.factor), terms.dtype).at[self.buckets].add(terms)
+
+
+@eqx.filter_jit
+def row_sketch(
+    jacobian: lx.AbstractLinearOperator,
+    rank: int,
+    *,
+    key: PRNGKeyArray,
+    memory: int = MAX_DENSE_BYTES,
+) -> RowSketch:
+    """Y = SJ with E[YᵀY] = JᵀJ, where S adds signed residuals into `rank` buckets.
+
+    Where the residuals are a batch of independent points, the whole of Y costs a
+    few products; otherwise up to one reverse pass a row. The memory is rank × n.
+
+    **Arguments:**
+
+    - `jacobian`: any real lineax operator that has a transpose.
+    - `rank`: the number of rows.
+    - `key`: the source of S.
+    - `memory`: the bytes that Y may take. A larger one is refused.
+    """
+    _check_operator(jacobian)
+    check_count(rank, "rank")
+    check_fits(
+        f"A sketch of rank {rank}",
+        rank * jacobian.in_size(),
+        dtype_of(jacobian.in_structure()),
+        "Lower `rank` or raise `memory`.",
+        memory,
+    )
+    plan = make_plan(jacobian.T.mv, jacobian.out_structure())
+    return draw(plan, jacobian.in_structure(), rank, key)
+
+
+def draw(plan: Plan, unknowns: Structure, rank: int, key: PRNGKeyArray) -> RowSketch:
+    deck, residuals = Deck(plan), plan.program.input_structure()
+    # One pass fills at most a row for each point, so few points need more passes.
+    passes = -(-rank // len(deck.points))
+    buckets = rank // passes
+
+    def one_pass(bits: Array) -> tuple[Array, Array, Array]:
+        size = jnp.asarray(passes**-0.5, dtype_of(residuals))
+        signs = jnp.where(bits & 1 == 1, size, -size)
+        deal = deck.deal(bits[: len(deck.points)] >> 1, buckets)
+        row = row_function(plan, unravel(residuals, signs), deal)
+        rows = map_buckets(row, plan, buckets, _CHUNK_ENTRIES)
+        return rows, signs, deal.bucket_of[:-1]
+
+    bits = jax.random.bits(key, (passes, size_of(residuals)), jnp.uint32)
+    rows, signs, bucket_of = jax.lax.map(one_pass, bits)
+    factor = jnp.pad(jax.lax.collapse(rows, 0, 2), ((0, rank % passes), (0, 0)))
+    bucket_of += buckets * jnp.arange(passes, dtype=jnp.int32)[:, None]
+    return RowSketch(factor, unknowns, signs, bucket_of, plan.kind())
+
+
+@eqx.filter_jit
+def gram_diagonal(jacobian: lx.AbstractLinearOperator) -> PyTree[Array]:
+    """The exact diagonal of JᵀJ, without forming J.
+
+    It costs as much as a sketch with one row for each residual, in O(n) memory.
+    """
+    _check_operator(jacobian)
+    residuals = jacobian.out_structure()
+    plan = make_plan(jacobian.T.mv, residuals)
+    deck = Deck(plan)
+    count, place = len(deck.points), deck.place_in_point()
+    deal = deck.deal(jnp.zeros(count, jnp.uint32), count)
+
+    def add_pass(index: Array, total: Float[Array, " n"]) -> Float[Array, " n"]:
+        # With one residual of one point in each bucket, the rows are those of J.
+        chosen = (jnp.asarray(place, index.dtype) == index).astype(dtype_of(residuals))
+        row = row_function(plan, jax.tree.leaves(unravel(residuals, chosen)), deal)
+
+        def add_chunk(total: Array, buckets: Array) -> tuple[Array, None]:
+            squares = (
+                jnp.where(buckets[:, None] < count, jax.vmap(row)(buckets), 0) ** 2
+            )
+            return total + jnp.sum(squares, axis=0), None
+
+        return jax.lax.scan(add_chunk, total, chunked(plan, count, _CHUNK_ENTRIES))[0]
+
+    unknowns = jacobian.in_structure()
+    zero = jnp.zeros(jacobian.in_size(), dtype_of(unknowns))
+    return unravel(unknowns, jax.lax.fori_loop(0, place.max() + 1, add_pass, zero))
+
+
+def _check_operator(jacobian: object) -> None:
+    if not isinstance(jacobian, lx.AbstractLinearOperator):
+        raise TypeError(
+            f"`jacobian` is a {type(jacobian).__name__}. Pass a lineax operator, such "
+            "as `GaussNewtonLinearOperator(...).jacobian` or a `MatrixLinearOperator`."
+        )
+    leaves = jax.tree.leaves((jacobian.in_structure(), jacobian.out_structure()))
+    if any(jnp.iscomplexobj(leaf) for leaf in leaves):
+        raise TypeError(
+            "`jacobian` is complex, and curvax works on real numbers. Pass the real "
+            "and imaginary parts as separate arrays."
+        )

@@ -1,0 +1,46 @@
+"""Linearise a function once, whichever modes of differentiation it allows."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import lineax as lx
+from jax.extend import core
+from jaxtyping import Array, PyTree
+
+from .._trees import Structure, structure_of
+
+
+class Linear(NamedTuple):
+    value: PyTree[Array]
+    aux: Any
+    inputs: Structure
+    push: Callable[[PyTree], PyTree]  # The product with J.
+    pull: Callable[[PyTree], PyTree]  # The product with Jᵀ.
+    reverse_only: bool  # Whether `push` is the transpose of a custom reverse rule.
+
+    def jacobian(self) -> lx.AbstractLinearOperator:
+        return lx.FunctionLinearOperator(self.push, self.inputs)
+
+
+def _has_reverse_rule(jaxpr: Any) -> bool:
+    return any(eqn.primitive.name == "custom_lin" for eqn in jaxpr.eqns) or any(
+        map(_has_reverse_rule, core.subjaxprs(jaxpr))
+    )
+
+
+def _transposed(fn: Callable, inputs: Structure) -> Callable[[PyTree], PyTree]:
+    # Under jit the transpose is traced once, however often it is used.
+    return jax.jit(lambda v: jax.linear_transpose(fn, inputs)(v)[0])
+
+
+def linearise(fn: Callable[[PyTree], tuple[PyTree, Any]], y: PyTree[Array]) -> Linear:
+    """Linearise `fn`, which returns a value and an auxiliary output, at `y`."""
+    value, push, aux = jax.linearize(fn, y, has_aux=True)
+    inputs, push = structure_of(y), jax.jit(push)
+    pull = _transposed(push, inputs)
+    # JAX can transpose the linearisation of a `custom_vjp`, but not evaluate it.
+    reverse_only = _has_reverse_rule(push.trace(inputs).jaxpr.jaxpr)
+    if reverse_only:
+        push = _transposed(pull, structure_of(value))
+    return Linear(value, aux, inputs, push, pull, reverse_only)
