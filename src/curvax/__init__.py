@@ -2,6 +2,9 @@
 
 from ._linalg.eigen import *  # noqa: F403
 from ._linalg.pcg import PCG as PCG
+from ._linalg.sketch.sketch import RowSketch as RowSketch
+from ._linalg.sketch.sketch import gram_diagonal as gram_diagonal
+from ._linalg.sketch.sketch import row_sketch as row_sketch
 from ._operators.gauss_newton import (
     GaussNewtonLinearOperator as GaussNewtonLinearOperator,
 )
@@ -10,4 +13,5 @@ from ._operators.low_rank import (
     TruncatedEigenLinearOperator as TruncatedEigenLinearOperator,
 )
 from ._operators.woodbury import WoodburyLinearOperator as WoodburyLinearOperator
+from ._solvers.hfngd import *  # noqa: F403
 from ._solvers.sggn import *  # noqa: F403

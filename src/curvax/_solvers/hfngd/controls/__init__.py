@@ -1,0 +1,1 @@
+"""Step controls: how a step chooses its damping and its length."""

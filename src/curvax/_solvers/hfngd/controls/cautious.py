@@ -1,0 +1,79 @@
+"""The default control for curve fits: Levenberg-Marquardt with acceleration."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from ...._trees import norm
+from ..model import Model, Scalar, Shape, Unknowns
+from ..parts import AbstractCurvature, AbstractStepControl, Report, reciprocal
+from .geodesic import PROBE, correction
+
+# How much of a column's earlier norm is remembered after a step.
+_MEMORY = 0.5
+
+
+class _State(NamedTuple):
+    damping: Scalar
+    growth: Scalar  # The factor for the next refusal, which doubles with each.
+    columns: Unknowns
+
+
+class CautiousControl(AbstractStepControl):
+    """One trial a step, which must lower the loss and stay nearly straight.
+
+    Each unknown is scaled by the norm of its column of J, so that steps do not
+    depend on units. The damping follows the ratio of actual to predicted gain.
+
+    **Arguments:**
+
+    - `max_bend`: the largest ratio of the second-order term of a step to the first.
+    """
+
+    max_bend: float = 0.25
+
+    def init(self, shape: Shape) -> _State:
+        one = jnp.ones((), shape.dtype)
+        return _State(1e-3 * one, 2 * one, jnp.zeros(shape.unknowns, shape.dtype))
+
+    def prepare(
+        self, model: Model, state: _State, columns: Unknowns
+    ) -> tuple[Unknowns, Scalar]:
+        # Without a memory, an unknown whose column fades would run off to infinity.
+        return reciprocal(jnp.maximum(columns, state.columns)), state.damping
+
+    def step(
+        self, model: Model, curvature: AbstractCurvature, state: _State
+    ) -> tuple[Report, _State]:
+        factor = curvature.factor(state.damping)
+        solve = curvature.solve(factor, model.residual)
+        probed = model.evaluate(PROBE * curvature.scale * solve.x)
+        bend, steps = correction(model, curvature, factor, solve.x, probed)
+        step = curvature.scale * (solve.x + bend)
+        ratio = model.loss_ratio(model.evaluate(step))
+
+        noise = 4 * curvature.rounding()
+        accepted = ratio < 1 + noise
+        accepted &= norm(bend) <= self.max_bend * norm(solve.x)
+        # A gain below the noise in the loss cannot be checked, and is trusted.
+        agreement = jnp.where(solve.gain > noise, (1 - ratio) / solve.gain, 1)
+        relief = jnp.maximum(1 / 3, 1 - (2 * jnp.maximum(agreement, 0) - 1) ** 3)
+        relief = jnp.where(jnp.abs(agreement - 1) < 0.01, 1 / 30, relief)
+        relief = jnp.where(solve.gain > noise, relief, 1e-6)
+        # After a refusal, skip the dampings that are too small to change the step.
+        felt = solve.gain * (model.size * reciprocal(norm(solve.x))) ** 2 / 100
+        raised = jnp.maximum(state.growth * state.damping, felt)
+        damping = jnp.where(accepted, relief * state.damping, raised)
+        columns = jnp.maximum(curvature.columns, state.columns)
+        state = _State(
+            jnp.clip(damping, curvature.floor, model.eps**-2),
+            jnp.where(accepted, 2, 2 * state.growth),
+            jnp.where(accepted, _MEMORY * columns, columns),
+        )
+        steps += solve.steps
+        factor = factor._replace(data=None)
+        exact = jnp.array(True)
+        report = Report(
+            step, ratio, accepted, factor, solve, exact, ~accepted, steps, steps
+        )
+        return report, state

@@ -1,0 +1,63 @@
+"""The residual function at one iterate, on flat vectors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PyTree
+
+from ..._operators.jacobian import linearise
+from ..._trees import Structure, dtype_of, norm, ravel, size_of, structure_of, unravel
+
+Scalar = Float[Array, ""]
+Unknowns = Float[Array, " n"]
+Residuals = Float[Array, " m"]
+
+
+class Shape(NamedTuple):
+    """What is known of a problem before its first step."""
+
+    unknowns: int
+    residuals: int
+    dtype: jnp.dtype
+    memory: int  # The bytes that a policy may hold.
+
+
+class Model:
+    """A residual function and its linearisation at `y`.
+
+    **Attributes:** `y`, `residual` and its norm `size`; `eps`, the precision of the
+    coarsest leaf; `linear`, the linearisation on pytrees; and `shape`.
+    """
+
+    def __init__(self, fn: Callable, y: PyTree[Array], args: Any, memory: int):
+        self._fn = lambda y: fn(y, args)
+        self.linear = linearise(self._fn, y)
+        self.outputs: Structure = structure_of(self.linear.value)
+        self.shape = Shape(size_of(y), size_of(self.outputs), dtype_of(y), memory)
+        self.y: Unknowns = ravel(y)
+        self.residual: Residuals = self._flat(self.linear.value)
+        self.size: Scalar = norm(self.residual)
+        leaves = jax.tree.leaves((y, self.outputs))
+        self.eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
+
+    def _flat(self, tree: PyTree[Array]) -> Array:
+        return ravel(tree).astype(self.shape.dtype)
+
+    def evaluate(self, step: Unknowns) -> Residuals:
+        """The residual at y + `step`."""
+        return self._flat(self._fn(unravel(self.linear.inputs, self.y + step))[0])
+
+    def push(self, v: Unknowns) -> Residuals:
+        """Jv."""
+        return self._flat(self.linear.push(unravel(self.linear.inputs, v)))
+
+    def pull(self, w: Residuals) -> Unknowns:
+        """Jᵀw."""
+        return self._flat(self.linear.pull(unravel(self.outputs, w)))
+
+    def loss_ratio(self, residual: Residuals) -> Scalar:
+        """The loss of `residual` over the loss at `y`; infinite if not finite."""
+        ratio = jnp.sum((residual / jnp.where(self.size > 0, self.size, 1)) ** 2)
+        return jnp.where(jnp.isnan(ratio), jnp.inf, ratio)

@@ -1,0 +1,1 @@
+"""Preconditioner policies: how a step approximates the Gauss-Newton matrix."""

@@ -1,0 +1,152 @@
+"""The paper's Algorithm 1: top eigenpairs, kept up from step to step."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ...._checks import check_count, check_fits, check_tolerances
+from ...._linalg.eigen.recurrence import single_run
+from ...._linalg.eigen.ritz import sweep
+from ...._operators.woodbury import woodbury_solve
+from ..model import Model, Scalar, Shape, Unknowns
+from ..parts import (
+    AbstractCurvature,
+    AbstractPreconditionerPolicy,
+    Count,
+    Factor,
+    Flag,
+    Prepare,
+)
+from .diagonal import probed_columns
+
+# The basis, its products and two arrays of working space, in units of the basis.
+_COPIES = 4
+
+
+class _Basis(NamedTuple):
+    """Ritz pairs. Values and rows past `rank` are zero."""
+
+    values: Float[Array, " capacity"]
+    rows: Float[Array, "capacity n"]
+    rank: Count
+    epoch: Count
+
+
+class EigenPolicy(AbstractPreconditionerPolicy):
+    """Precondition with (VΛVᵀ + μI)⁻¹ for Ritz pairs of G.
+
+    Every `interval` steps the rank k grows if λ_k > `alpha`·μ, and one run of k
+    Lanczos steps gives new pairs. In between, Lanczos runs again if
+    ‖GV − VΛ‖_F > `epsilon`·‖Λ‖_F; otherwise `sweeps` sweeps of orthogonal iteration
+    refresh the pairs. A step costs k products, or 2k, and 4n·`max_rank` numbers.
+
+    **Arguments:**
+
+    - `rank`, `increment`, `max_rank`: where k starts, how it grows and where it
+        stops. It also stops at n and at the memory budget.
+    - `interval`, `alpha`, `epsilon`, `sweeps`: as above. The paper gives a value for
+        the first alone.
+    - `nystrom`: whether to put λ_k + μ in place of μ on the complement of V.
+    """
+
+    rank: int = 250
+    increment: int = 50
+    max_rank: int = 1500
+    interval: int = 10
+    alpha: float = 100.0
+    epsilon: float = 0.1
+    sweeps: int = 1
+    nystrom: bool = False
+
+    def __check_init__(self) -> None:
+        for name in "rank", "max_rank", "interval", "sweeps":
+            check_count(getattr(self, name), name)
+        check_tolerances(
+            increment=self.increment, alpha=self.alpha, epsilon=self.epsilon
+        )
+
+    def init(self, shape: Shape) -> _Basis:
+        n, _, dtype, memory = shape
+        rank = min(self.rank, self.max_rank, n)
+        cure = "Lower `rank`, or raise `HFNGD(memory=...)`."
+        check_fits(f"A basis of rank {rank}", _COPIES * rank * n, dtype, cure, memory)
+        capacity = min(self.max_rank, n, memory // (_COPIES * n * dtype.itemsize))
+        rows = jnp.zeros((capacity, n), dtype)
+        return _Basis(rows[:, 0], rows, jnp.int32(rank), jnp.int32(0))
+
+    def build(
+        self, model: Model, state: _Basis, prepare: Prepare, key: PRNGKeyArray
+    ) -> tuple[AbstractCurvature, _Basis]:
+        probe_key, start_key, run_key = jax.random.split(key, 3)
+        curvature = _Eigen(model, probed_columns(model, probe_key), prepare)
+        capacity, n = state.rows.shape
+
+        due = state.epoch % self.interval == 0
+        too_large = state.values[state.rank - 1] > self.alpha * curvature.first_damping
+        grown = jnp.minimum(state.rank + self.increment, capacity)
+        rank = jnp.where(due & too_large, grown, state.rank)
+
+        def unfinished(carry: tuple[_Basis, Flag, Count]) -> Flag:
+            return ~carry[1] & (carry[2] < self.sweeps)
+
+        def refresh(carry: tuple[_Basis, Flag, Count]) -> tuple[_Basis, Flag, Count]:
+            basis, _, count = carry
+            products = jax.lax.fori_loop(
+                jnp.int32(0),
+                rank,
+                lambda i, out: out.at[i].set(curvature.mv(basis.rows[i])),
+                jnp.zeros_like(basis.rows),
+            )
+            drift = jnp.linalg.norm(products - basis.values[:, None] * basis.rows)
+            stale = (count == 0) & (
+                drift > self.epsilon * jnp.linalg.norm(basis.values)
+            )
+            basis = jax.lax.cond(stale, lambda: basis, lambda: _swept(basis, products))
+            return basis, stale, count + 1
+
+        def lanczos() -> _Basis:
+            start = jax.random.normal(start_key, (n,), state.rows.dtype)
+            values, rows = single_run(curvature.mv, start, capacity, rank, run_key)
+            return _Basis(values, rows, rank, state.epoch)
+
+        kept, stale, sweeps = jax.lax.while_loop(
+            unfinished, refresh, (state, due, jnp.int32(0))
+        )
+        basis = jax.lax.cond(stale, lanczos, lambda: kept)
+        curvature.use(basis, self.nystrom)
+        curvature.products = rank * (sweeps + stale.astype(jnp.int32))
+        return curvature, basis._replace(epoch=state.epoch + 1)
+
+
+def _swept(basis: _Basis, products: Float[Array, "capacity n"]) -> _Basis:
+    """One sweep, on the least of a few static sizes that holds the rank."""
+    capacity = len(products)
+
+    def at_size(size: int) -> _Basis:
+        done = sweep(basis.rows[:size], products[:size])
+        return basis._replace(
+            values=basis.values.at[:size].set(done.values),
+            rows=basis.rows.at[:size].set(done.next_rows),
+        )
+
+    sizes = sorted({-(-capacity // share) for share in (4, 2, 1)})
+    index = jnp.searchsorted(jnp.asarray(sizes, jnp.int32), basis.rank)
+    return jax.lax.switch(index, [functools.partial(at_size, n) for n in sizes])
+
+
+class _Eigen(AbstractCurvature):
+    def use(self, basis: _Basis, nystrom: bool) -> None:
+        self.rank, self.rows = basis.rank, basis.rows
+        self.values = jnp.maximum(basis.values, 0)
+        self.lift: Scalar | float = self.values[basis.rank - 1] if nystrom else 0.0
+
+    def precondition(self, factor: Factor, v: Unknowns) -> Unknowns:
+        return woodbury_solve(
+            self.rows,
+            lambda w: w / (self.values + factor.shift),
+            factor.shift + self.lift,
+            v,
+        )

@@ -1,0 +1,191 @@
+"""The default policy: a fresh row sketch at every step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ...._checks import check_count, check_fits
+from ...._linalg.sketch.plan import Plan, make_plan
+from ...._linalg.sketch.sketch import RowSketch, draw
+from ...._trees import binary_scale
+from ..model import Model, Residuals, Scalar, Shape, Unknowns
+from ..parts import (
+    SKETCH,
+    AbstractCurvature,
+    AbstractPreconditionerPolicy,
+    Count,
+    Factor,
+    Prepare,
+    Report,
+)
+
+_FIRST_RANK = 128
+_LEAST_RANK = 8
+# Y, its scaled blocks and the working space of the pass, in units of Y.
+_COPIES = 3
+# A sketch may cost this many reverse passes, or this much work if that is more.
+_MAX_PASSES, _FREE_WORK = 256, 10**9
+# Rows in a block of YYᵀ. Only the blocks of one triangle are multiplied.
+_BLOCK = 256
+
+
+class _State(NamedTuple):
+    level: Count  # The index of the rank in use.
+    least_shift: Scalar
+
+
+class SketchPolicy(AbstractPreconditionerPolicy):
+    """Precondition with (YᵀY + μI)⁻¹ for a row sketch Y of the Jacobian.
+
+    The rank starts near 128 and doubles whenever the sketch fills up. A step costs
+    a few products, k²n operations and at most 3kn numbers.
+
+    **Arguments:**
+
+    - `max_rank`: the largest rank. The memory budget lowers it, and so does a
+        residual whose batch is not found.
+    """
+
+    max_rank: int = 1024
+
+    def __check_init__(self) -> None:
+        check_count(self.max_rank, "max_rank")
+
+    def init(self, shape: Shape) -> _State:
+        check_fits(
+            "The smallest sketch",
+            _COPIES * min(_LEAST_RANK, self.max_rank) * shape.unknowns,
+            shape.dtype,
+            "Raise `HFNGD(memory=...)`.",
+            shape.memory,
+        )
+        return _State(jnp.int32(0), jnp.zeros((), shape.dtype))
+
+    def _ranks(self, shape: Shape, plan: Plan) -> list[int]:
+        """The ranks that a step may use, each twice the one before."""
+        work = max(_MAX_PASSES * plan.pass_work(), _FREE_WORK)
+        top = min(
+            self.max_rank,
+            4 * min(shape.unknowns, shape.residuals) + _LEAST_RANK,
+            max(_FIRST_RANK, work // max(plan.bucket_work(), 1)),
+            shape.memory // (_COPIES * shape.unknowns * shape.dtype.itemsize),
+        )
+        levels = max(1, (top // _FIRST_RANK).bit_length())
+        return [top >> (levels - 1) << level for level in range(levels)]
+
+    def build(
+        self, model: Model, state: _State, prepare: Prepare, key: PRNGKeyArray
+    ) -> tuple[AbstractCurvature, _State]:
+        plan = make_plan(model.linear.pull, model.outputs)
+        ranks = self._ranks(model.shape, plan)
+        sketch = draw(plan, model.linear.inputs, ranks[-1], key)
+        return _Sketched(model, prepare, sketch, ranks, state), state
+
+    def adapt(self, curvature: "_Sketched", state: _State, report: Report) -> _State:
+        # A sketched step gains from noise; a preconditioner wants rows to spare.
+        crowded = jnp.where(report.exact | ~report.accepted, 0.5, 0.8)
+        grows = report.factor.fill > crowded.astype(report.factor.fill.dtype)
+        grows &= state.level + 1 < len(curvature.ranks)
+        # Far below the damping that the sketch can resolve, a smaller shift only
+        # blows up the directions that it missed.
+        resolved = report.factor.effective_damping / 10
+        return _State(
+            state.level + grows.astype(jnp.int32),
+            jnp.where(grows | ~(report.factor.fill > 0.5), 0, resolved),
+        )
+
+
+class _Sketched(AbstractCurvature):
+    """Shapes are those of the largest rank; a smaller one adds its rows together."""
+
+    def __init__(
+        self,
+        model: Model,
+        prepare: Prepare,
+        sketch: RowSketch,
+        ranks: list[int],
+        state: _State,
+    ):
+        unit = binary_scale(sketch.factor)
+        columns = unit * jnp.linalg.norm(sketch.factor / unit, axis=0)
+        super().__init__(model, columns, prepare)
+        self.sketch, self.ranks, self.level = sketch, ranks, state.level
+        self.rank = jnp.asarray(ranks, jnp.int32)[state.level]
+        self.kind = getattr(SKETCH, sketch.kind)
+        self.kernel = self._at_rank(self._kernel)
+        self.least_shift = jnp.maximum(
+            self.floor * jnp.trace(self.kernel), state.least_shift
+        )
+
+    def _at_rank(self, fn: Callable, *args: Array) -> Any:
+        branches = [functools.partial(fn, rank) for rank in self.ranks]
+        return jax.lax.switch(self.level, branches, *args)
+
+    def _padded(self, square: Float[Array, "k k"]) -> Float[Array, "top top"]:
+        return jnp.pad(square, (0, self.ranks[-1] - len(square)))
+
+    def _kernel(self, rank: int) -> Float[Array, "top top"]:
+        """The lower block triangle of YYᵀ."""
+        rows = self.sketch.factor.reshape(-1, rank, len(self.scale))
+        blocks = [
+            jnp.sum(rows[:, start : start + _BLOCK], axis=0) * self.scale[None]
+            for start in range(0, rank, _BLOCK)
+        ]
+        strips = [
+            jnp.concatenate([a @ b.T for b in blocks[: i + 1]], axis=1)
+            for i, a in enumerate(blocks)
+        ]
+        strips = [jnp.pad(x, ((0, 0), (0, rank - x.shape[1]))) for x in strips]
+        return self._padded(jnp.concatenate(strips))
+
+    def _cholesky(self, rank: int, shift: Scalar) -> tuple[Array, Scalar]:
+        eye = jnp.eye(rank, dtype=shift.dtype)
+        shifted = self.kernel[:rank, :rank] + shift * eye
+        lower = jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
+        # The sketch's signs serve as a probe of the trace of shift·(YYᵀ + shift·I)⁻¹.
+        probe = jnp.resize(jnp.sign(self.sketch.signs.ravel()), rank)
+        image = jsl.solve_triangular(lower, probe.astype(shift.dtype), lower=True)
+        return self._padded(lower), jnp.clip(1 - shift * jnp.mean(image**2), 0, 0.999)
+
+    def factor(self, damping: Scalar) -> Factor:
+        def attempt(carry: tuple) -> tuple:
+            shift = 8 * carry[0]
+            return shift, *self._at_rank(self._cholesky, shift), carry[3] + 1
+
+        def failed(carry: tuple) -> Array:
+            return jnp.isnan(carry[2]) & (carry[3] < 6)
+
+        # Near the floor, rounding in YYᵀ can outweigh the shift.
+        shift = jnp.maximum(damping, self.least_shift) / 8
+        start = shift, jnp.zeros_like(self.kernel), jnp.full_like(shift, jnp.nan), 0
+        shift, lower, fill, _ = jax.lax.while_loop(failed, attempt, start)
+        return Factor(damping, shift, fill, lower)
+
+    def _pseudoinverse(self, factor: Factor, w: Float[Array, " top"]) -> Unknowns:
+        """Yᵀ(YYᵀ + shift·I)⁻¹w, for w given at the largest rank."""
+
+        def solve(rank: int, lower: Array, w: Array) -> Array:
+            folded = jnp.sum(w.reshape(-1, rank), axis=0)
+            z = jsl.cho_solve((lower[:rank, :rank], True), folded)
+            return jnp.tile(z, len(w) // rank)
+
+        return self.scale * (self._at_rank(solve, factor.data, w) @ self.sketch.factor)
+
+    def _image(self, v: Unknowns) -> Float[Array, " top"]:
+        return self.sketch.factor @ (self.scale * v)
+
+    def precondition(self, factor: Factor, v: Unknowns) -> Unknowns:
+        return v - self._pseudoinverse(factor, self._image(v))
+
+    def estimate(
+        self, factor: Factor, b: Residuals, minus: Unknowns | None = None
+    ) -> tuple[Unknowns, Count]:
+        w = self.sketch.apply(b).astype(b.dtype)
+        if minus is not None:
+            w -= self._image(minus)
+        return -self._pseudoinverse(factor, w), jnp.int32(0)

@@ -1,0 +1,263 @@
+"""The optimistix solver that joins a policy, a control and the stopping rule."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optimistix as optx
+from jax.core import Tracer
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from ..._checks import check_count, check_tolerances, finite_residual, real_arrays
+from ..._trees import dtype_of, ravel, size_of, structure_of, unravel
+from .controls.bold import BoldControl
+from .controls.cautious import CautiousControl
+from .controls.line_search import LineSearchControl
+from .model import Model, Scalar, Shape, Unknowns
+from .parts import (
+    SKETCH,
+    AbstractPreconditionerPolicy,
+    AbstractStepControl,
+    Count,
+    Flag,
+)
+from .policies.dense import DensePolicy, dense_entries
+from .policies.diagonal import DiagonalPolicy, IdentityPolicy
+from .policies.eigen import EigenPolicy
+from .policies.sketch import SketchPolicy
+from .stopping import Watch, observe, start_watch
+
+# Up to this many unknowns a problem is taken for a curve fit, not a network.
+_MAX_FIT_UNKNOWNS = 32
+
+
+class HFNGDState(eqx.Module):
+    """`best` is the flattened iterate of least loss, and `stats` the statistics."""
+
+    best: Unknowns
+    stats: dict[str, Any]
+    steps: Count
+    policy: Any
+    control: Any
+    watch: Watch
+
+
+class HFNGD(optx.AbstractLeastSquaresSolver):
+    """Hessian-free natural gradient descent: Gauss-Newton steps without the matrix.
+
+    It succeeds at a stationary point, to `rtol` or to rounding, or once the residual
+    is negligible and the loss has not halved in 20 steps. It returns the iterate of
+    least loss.
+
+    **Arguments:**
+
+    - `rtol`: stop when the undamped step would change each unknown, or the residual,
+        by less than this fraction.
+    - `atol`, `norm`: `optimistix.root_find` accepts a root where the `norm` of the
+        residual is below `atol`. `least_squares` ignores both, and so ignores units.
+    - `residual_rtol`: the residual is negligible below this multiple of
+        ‖J·diag(y)‖_F, its sensitivity to relative changes of the unknowns. The
+        default is eps^⅓, or zero with at most 32 unknowns. Pass zero to train on.
+    - `policy`: the preconditioner policy. The default is `SketchPolicy()`, or
+        `DensePolicy()` with at most 32 unknowns.
+    - `control`: the step control. The default is `BoldControl()`, or
+        `CautiousControl()` with at most 32 unknowns.
+    - `memory`: the bytes that the policy may hold.
+    - `key`: the source of the sketches. The default is a fixed one.
+    - `verbose`: whether to print the statistics at every step.
+
+    **Statistics:** `"loss"` (½‖r‖², the least so far), `"num_products"` and
+    `"num_cg_steps"` (totals), and the last step's `"rank"`, `"damping"` and
+    `"sketch"`, a `curvax.SKETCH`.
+    """
+
+    rtol: float = 1e-9
+    atol: float = 1e-5
+    norm: Callable[[PyTree], Scalar] = optx.max_norm
+    residual_rtol: float | None = eqx.field(default=None, kw_only=True)
+    policy: AbstractPreconditionerPolicy | None = eqx.field(default=None, kw_only=True)
+    control: AbstractStepControl | None = eqx.field(default=None, kw_only=True)
+    memory: int = eqx.field(default=4 * 2**30, kw_only=True)
+    key: PRNGKeyArray | None = eqx.field(default=None, kw_only=True)
+    verbose: bool = eqx.field(default=False, kw_only=True)
+
+    def __check_init__(self) -> None:
+        check_tolerances(
+            rtol=self.rtol, atol=self.atol, residual_rtol=self.residual_rtol or 0
+        )
+        check_count(self.memory, "memory")
+        if not isinstance(self.policy, AbstractPreconditionerPolicy | None):
+            raise TypeError("`policy` is no policy. Pass one, as `SketchPolicy()`.")
+        if not isinstance(self.control, AbstractStepControl | None):
+            raise TypeError("`control` is no control. Pass one, as `BoldControl()`.")
+
+    @classmethod
+    def paper(cls, cap: float = 1e-5, **kwargs: Any) -> Self:
+        """The published method: `EigenPolicy()` and `LineSearchControl(cap)`."""
+        return cls(policy=EigenPolicy(), control=LineSearchControl(cap), **kwargs)
+
+    @classmethod
+    def ugnng(cls, cap: float = 1e-5, **kwargs: Any) -> Self:
+        """The paper's baseline with no preconditioner."""
+        return cls(policy=IdentityPolicy(), control=LineSearchControl(cap), **kwargs)
+
+    @classmethod
+    def dgnng(cls, cap: float = 1e-5, **kwargs: Any) -> Self:
+        """The paper's baseline that preconditions with the diagonal of G."""
+        return cls(policy=DiagonalPolicy(), control=LineSearchControl(cap), **kwargs)
+
+    def _parts(
+        self, shape: Shape
+    ) -> tuple[AbstractPreconditionerPolicy, AbstractStepControl]:
+        fit = shape.unknowns <= _MAX_FIT_UNKNOWNS
+        dense = fit and dense_entries(shape) * shape.dtype.itemsize <= shape.memory
+        return (
+            self.policy or (DensePolicy() if dense else SketchPolicy()),
+            self.control or (CautiousControl() if fit else BoldControl()),
+        )
+
+    def init(
+        self,
+        fn: Callable,
+        y: PyTree[Array],
+        args: PyTree,
+        options: dict[str, Any],
+        f_struct: PyTree[jax.ShapeDtypeStruct],
+        aux_struct: PyTree[jax.ShapeDtypeStruct],
+        tags: frozenset[object],
+    ) -> HFNGDState:
+        y = real_arrays(y, "y")
+        residual = real_arrays(_checked_pair(fn(y, args))[0], "fn(y, args)")
+        # Under jit the first step finds this out, and reports it as a result code.
+        if not isinstance(ravel(residual), Tracer):
+            finite_residual(None, residual)
+        shape = Shape(size_of(y), size_of(residual), dtype_of(y), self.memory)
+        if not shape.unknowns or not shape.residuals:
+            raise ValueError(
+                f"There are {shape.unknowns} unknowns and {shape.residuals} residuals. "
+                "Pass at least one of each."
+            )
+        policy, control = self._parts(shape)
+        zero = jnp.int32(0)
+        stats = {
+            "loss": jnp.full((), jnp.inf, shape.dtype),
+            "num_products": zero,
+            "num_cg_steps": zero,
+            "rank": zero,
+            "damping": jnp.zeros((), shape.dtype),
+            "sketch": SKETCH.none,
+        }
+        flat = ravel(y)
+        state = HFNGDState(
+            flat,
+            stats,
+            zero,
+            policy.init(shape),
+            control.init(shape),
+            start_watch(flat),
+        )
+        # Result codes hold NumPy arrays, which jit would tell from a step's output.
+        return jax.tree.map(jnp.asarray, state)
+
+    def step(
+        self,
+        fn: Callable,
+        y: PyTree[Array],
+        args: PyTree,
+        options: dict[str, Any],
+        state: HFNGDState,
+        tags: frozenset[object],
+    ) -> tuple[PyTree[Array], HFNGDState, Any]:
+        return _step(self, fn, real_arrays(y, "y"), args, state)
+
+    def terminate(
+        self,
+        fn: Callable,
+        y: PyTree[Array],
+        args: PyTree,
+        options: dict[str, Any],
+        state: HFNGDState,
+        tags: frozenset[object],
+    ) -> tuple[Flag, optx.RESULTS]:
+        return state.watch.done, state.watch.result
+
+    def postprocess(
+        self,
+        fn: Callable,
+        y: PyTree[Array],
+        aux: Any,
+        args: PyTree,
+        options: dict[str, Any],
+        state: HFNGDState,
+        tags: frozenset[object],
+        result: optx.RESULTS,
+    ) -> tuple[PyTree[Array], Any, dict[str, Any]]:
+        best = unravel(structure_of(y), state.best)
+        return best, fn(best, args)[1] if jax.tree.leaves(aux) else aux, state.stats
+
+
+def _checked_pair(out: Any) -> tuple[PyTree, Any]:
+    if not isinstance(out, tuple) or len(out) != 2:
+        raise TypeError(
+            "Called by hand, a solver needs `fn` to return (residual, aux). Pass "
+            "`lambda y, args: (residuals(y, args), None)`."
+        )
+    return out
+
+
+@eqx.filter_jit
+def _step(
+    solver: HFNGD, fn: Callable, y: PyTree[Array], args: PyTree, state: HFNGDState
+) -> tuple[PyTree[Array], HFNGDState, Any]:
+    def checked(y: PyTree[Array], args: PyTree) -> tuple[PyTree[Array], Any]:
+        residual, aux = fn(y, args)
+        return real_arrays(residual, "fn(y, args)"), aux
+
+    model = Model(checked, y, args, solver.memory)
+    policy, control = solver._parts(model.shape)
+    key = jax.random.key(0) if solver.key is None else solver.key
+    curvature, policy_state = policy.build(
+        model,
+        state.policy,
+        lambda columns: control.prepare(model, state.control, columns),
+        jax.random.fold_in(key, state.steps),
+    )
+    report, control_state = control.step(model, curvature, state.control)
+    new_y = jnp.where(report.accepted, model.y + report.step, model.y)
+
+    residual_rtol = solver.residual_rtol
+    if residual_rtol is None:
+        fit = model.shape.unknowns <= _MAX_FIT_UNKNOWNS
+        residual_rtol = 0.0 if fit else model.eps ** (1 / 3)
+    watch, is_best = observe(
+        state.watch, model, curvature, report, solver.rtol, residual_rtol
+    )
+    products = curvature.products + report.products
+    stats = {
+        "loss": watch.lowest**2 / 2,
+        "num_products": state.stats["num_products"] + products,
+        "num_cg_steps": state.stats["num_cg_steps"] + report.cg_steps,
+        "rank": curvature.rank,
+        "damping": report.factor.damping,
+        "sketch": curvature.kind,
+    }
+    state = HFNGDState(
+        jnp.where(is_best, new_y, state.best),
+        stats,
+        state.steps + 1,
+        policy.adapt(curvature, policy_state, report),
+        control_state,
+        watch,
+    )
+    if solver.verbose:
+        numbers = {name: value for name, value in stats.items() if name != "sketch"}
+        jax.debug.print(
+            "step {step}: loss {loss:.3e}, damping {damping:.1e}, rank {rank}, "
+            "{num_cg_steps} CG steps, {num_products} products, "
+            f"sketch {SKETCH[curvature.kind]}",
+            step=state.steps,
+            **numbers,
+        )
+    return unravel(model.linear.inputs, new_y), state, model.linear.aux
