@@ -4,11 +4,25 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from ..._trees import binary_scale, flat_mv
 from ..pcg import conjugate_gradients
 from .recurrence import Product
+
+
+def product_tangent(
+    operator: lx.AbstractLinearOperator, tangent: PyTree, vector: Float[Array, " n"]
+) -> Float[Array, " n"]:
+    """dA·`vector`, where `tangent` is the change in the operator's leaves."""
+
+    @jax.checkpoint  # Or reverse mode would store the inside of every such product.
+    def change(vector: Array) -> Array:
+        product = lambda operator: flat_mv(operator)(vector)  # noqa: E731
+        _, image = eqx.filter_jvp(product, (operator,), (tangent,))
+        return jnp.zeros_like(vector) if image is None else image
+
+    return change(vector)
 
 
 @eqx.filter_custom_jvp
@@ -32,14 +46,7 @@ def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     operator, *_, blur = primals
     values, rows = with_derivatives(*primals)
 
-    @jax.checkpoint  # Or reverse mode would store the inside of k products.
-    def change(row: Array) -> Array:
-        _, tangent = eqx.filter_jvp(
-            lambda operator: flat_mv(operator)(row), (operator,), tangents[:1]
-        )
-        return jnp.zeros_like(row) if tangent is None else tangent
-
-    changes = jax.lax.map(change, rows)
+    changes = jax.lax.map(lambda row: product_tangent(operator, tangents[0], row), rows)
     inside = changes @ rows.T
     gaps = values[:, None] - values[None, :]
     apart = jnp.abs(gaps) > blur[:, None] + blur[None, :]

@@ -35,7 +35,7 @@ class Lanczos(AbstractEigensolver):
         and 2e-5 in float32.
     - `max_steps`: the cap on block steps, which is raised to what k pairs need. The
         default is 1,000 plus ten times the operator's size.
-    - `block_size`: the default is 2 up to k = 32, and 4 beyond.
+    - `block_size`: the default is 3 up to k = 32, and 4 beyond.
     - `basis_size`: the vectors held at once. The default is 2k, or k + 16 blocks if
         that is more.
     - `vectorise`: whether to multiply a block under `vmap`. That suits a dense matrix
@@ -55,7 +55,7 @@ class Lanczos(AbstractEigensolver):
                 check_count(getattr(self, name), name)
 
     def _block_size(self, k: int) -> int:
-        return int(self.block_size or (2 if k <= 32 else 4))
+        return int(self.block_size or (3 if k <= 32 else 4))
 
     def _basis_size(self, k: int) -> int:
         block = self._block_size(k)

@@ -12,7 +12,7 @@ Product = Callable[[Float[Array, " n"]], Float[Array, " n"]]
 
 # The basis is read this many rows at a time. XLA copies a slice before it multiplies
 # by it; a thin one is then still in cache for both products of a projection.
-CHUNK = 8
+_CHUNK = 8
 # Each pass gains a factor of 1/eps, so only a full basis needs more than four.
 _MAX_PASSES = 5
 
@@ -24,7 +24,7 @@ def _project(
     block: Float[Array, "b n"],
 ) -> tuple[Float[Array, "b n"], Float[Array, "b m"]]:
     """Remove from `block` its components along `basis[first:count]`."""
-    chunk = min(len(basis), max(CHUNK, 2 * len(block)))
+    chunk = min(len(basis), _CHUNK)
 
     def remove(carry: tuple) -> tuple:
         begin, block, components = carry
@@ -36,7 +36,10 @@ def _project(
         components = jax.lax.dynamic_update_slice_in_dim(
             components, along_so_far, at, 1
         )
-        return begin + chunk, block - along @ rows, components
+        # Written out, since XLA's product is slow for so few rows.
+        for i in range(chunk):
+            block -= along[:, i, None] * rows[None, i]
+        return begin + chunk, block, components
 
     components = jnp.zeros((len(block), len(basis)), basis.dtype)
     carry = jnp.asarray(first, jnp.int32), block, components
@@ -66,21 +69,23 @@ def next_block(
     def one_pass(carry: tuple) -> tuple:
         passes, _, rows, along, coupling = carry
         since = jnp.maximum(first, jnp.where(passes == 0, count - 2 * size, 0))
-        rows, components = _project(basis, since, count, rows)
+        rows, components = _project(basis, since, count, rows.reshape(size, n))
         shifts = [
             jax.lax.dynamic_slice_in_dim(noise, count + i, n) for i in range(size)
         ]
         q, r = jnp.linalg.qr((rows + faint * jnp.stack(shifts)).T)
         cancelled = jnp.max(jnp.abs(jnp.abs(r) - jnp.eye(size, dtype=r.dtype))) > 0.25
         again = (passes == 0) | (cancelled & (passes + 1 < _MAX_PASSES))
-        return passes + 1, again, q.T, along + coupling @ components, coupling @ r.T
+        along += coupling @ components
+        return passes + 1, again, q.T.ravel(), along, coupling @ r.T
 
     largest = jnp.max(jnp.abs(block))
     block = block / jnp.where(largest == 0, 1, largest)
     along = jnp.zeros((size, len(basis)), basis.dtype)
-    carry = 0, True, block, along, jnp.eye(size, dtype=basis.dtype)
+    # The rows are carried flat, or XLA would transpose them on every pass.
+    carry = 0, True, block.ravel(), along, jnp.eye(size, dtype=basis.dtype)
     *_, rows, along, coupling = jax.lax.while_loop(lambda c: c[1], one_pass, carry)
-    return rows, largest * along, largest * coupling
+    return rows.reshape(size, n), largest * along, largest * coupling
 
 
 def tridiagonalise(
@@ -89,11 +94,10 @@ def tridiagonalise(
     max_steps: int,
     steps: Int[ArrayLike, ""],
     key: PRNGKeyArray,
-) -> tuple[Float[Array, "m n"], Float[Array, " m"], Float[Array, " m"]]:
-    """The basis, the diagonal and the subdiagonal after `steps` Lanczos steps.
+) -> tuple[Float[Array, "m n"], Float[Array, "m m"], Float[Array, ""]]:
+    """The basis and the lower triangle of the tridiagonal matrix after `steps` steps.
 
-    The last entry of the subdiagonal couples the basis to the vector that would come
-    next. Everything past `steps` is zero.
+    The third result couples the basis to the vector that would come next.
     """
     noise = jax.random.uniform(key, (start.size + max_steps,), start.dtype, -1, 1)
 
@@ -113,7 +117,12 @@ def tridiagonalise(
     basis = jnp.zeros((max_steps, start.size), start.dtype)
     band = jnp.zeros(max_steps, start.dtype)
     steps = jnp.asarray(steps, jnp.int32)
-    return jax.lax.fori_loop(jnp.int32(0), steps, step, (vector, basis, band, band))[1:]
+    carry = vector, basis, band, band
+    _, basis, diagonal, subdiagonal = jax.lax.fori_loop(
+        jnp.int32(0), steps, step, carry
+    )
+    lower = jnp.diag(diagonal) + jnp.diag(subdiagonal[:-1], -1)
+    return basis, lower, subdiagonal[steps - 1]
 
 
 def single_run(
@@ -134,7 +143,6 @@ def single_run(
     past the number of steps are zero.
     """
     steps = jnp.minimum(jnp.asarray(steps, jnp.int32), min(max_steps, start.size))
-    basis, diagonal, subdiagonal = tridiagonalise(mv, start, max_steps, steps, key)
-    lower = jnp.diag(diagonal) + jnp.diag(subdiagonal[:-1], -1)
+    basis, lower, _ = tridiagonalise(mv, start, max_steps, steps, key)
     values, rotation = leading_eigh(lower, steps)
     return values, rotation @ basis

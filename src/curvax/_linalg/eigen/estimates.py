@@ -1,0 +1,237 @@
+"""Randomised estimates of a symmetric operator's spectral sums, with their errors."""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+from ..._checks import check_count, check_fits, checked_damping, error_if, real_arrays
+from ..._trees import dtype_of, flat_mv, unravel
+from .base import checked_symmetric, precision
+from .quadrature import Function, Probes, lanczos_runs, mean_and_error, trace_of
+
+
+class Estimate(eqx.Module):
+    """An estimate, which is seldom more than three times `error` from the truth.
+
+    **Attributes:**
+
+    - `value`: the estimate.
+    - `error`: one standard error, plus the error of the quadrature if there is one.
+    - `num_products`: how many vectors the operator was applied to.
+    """
+
+    value: PyTree[Array]
+    error: PyTree[Array]
+    num_products: int = eqx.field(static=True)
+
+
+class DensityEstimate(eqx.Module):
+    """An `Estimate` of the spectral density at `points`, smoothed over `width`."""
+
+    value: Float[Array, " p"]
+    error: Float[Array, " p"]
+    points: Float[Array, " p"]
+    width: Float[Array, ""]
+    num_products: int = eqx.field(static=True)
+
+
+def estimate_trace(
+    operator: lx.AbstractLinearOperator,
+    *,
+    key: PRNGKeyArray,
+    num_probes: int = 32,
+    num_steps: int = 32,
+) -> Estimate:
+    """tr A, from `num_steps` + `num_probes` products.
+
+    A Lanczos run of `num_steps` finds the part of A that dominates, whose trace is
+    exact. The rest is the mean of zᵀAz over `num_probes` vectors of random signs.
+    """
+    return _entries(*_checked(operator, key, num_probes, num_steps), summed=True)
+
+
+def estimate_diagonal(
+    operator: lx.AbstractLinearOperator,
+    *,
+    key: PRNGKeyArray,
+    num_probes: int = 32,
+    num_steps: int = 32,
+) -> Estimate:
+    """The diagonal of A as the operator's pytree, in the way of `estimate_trace`."""
+    return _entries(*_checked(operator, key, num_probes, num_steps), summed=False)
+
+
+def estimate_logdet(
+    operator: lx.AbstractLinearOperator,
+    damping: ArrayLike = 0.0,
+    *,
+    key: PRNGKeyArray,
+    num_probes: int = 16,
+    num_steps: int = 64,
+) -> Estimate:
+    """log det(A + damping·I) for a positive semidefinite A, by Lanczos quadrature.
+
+    It costs (`num_probes` + 1)·`num_steps` products. `damping` may be an array, whose
+    entries share them. If more probes do not lower the error, take more steps.
+    """
+    return _damped(_log, damping, *_checked(operator, key, num_probes, num_steps))
+
+
+def estimate_effective_dimension(
+    operator: lx.AbstractLinearOperator,
+    damping: ArrayLike,
+    *,
+    key: PRNGKeyArray,
+    num_probes: int = 16,
+    num_steps: int = 64,
+) -> Estimate:
+    """Σ λ/(λ + damping), about the number of eigenvalues above the damping.
+
+    The operator, the cost and `damping` are as for `estimate_logdet`.
+    """
+    operator, probes = _checked(operator, key, num_probes, num_steps)
+    damping = error_if(
+        damping,
+        jnp.any(jnp.asarray(damping) == 0),
+        "With no damping, rounding decides the effective dimension. Pass a `damping` "
+        "> 0.",
+    )
+    return _damped(_share, damping, operator, probes)
+
+
+def estimate_density(
+    operator: lx.AbstractLinearOperator,
+    points: ArrayLike | None = None,
+    width: ArrayLike | None = None,
+    *,
+    key: PRNGKeyArray,
+    num_probes: int = 16,
+    num_steps: int = 64,
+) -> DensityEstimate:
+    """The density of the eigenvalues, each spread into a Gaussian; it integrates to 1.
+
+    `width` is the Gaussians' standard deviation. The default is 1.5/`num_steps` of the
+    spectrum's range, about the finest that the quadrature resolves. The default `points`
+    cover the spectrum. It costs (`num_probes` + 1)·`num_steps` products.
+    """
+    operator, probes = _checked(operator, key, num_probes, num_steps)
+    dtype = dtype_of(operator.in_structure())
+    if points is not None:
+        points = real_arrays(jnp.asarray(points), "points").astype(dtype)
+    if width is not None:
+        width = checked_damping(width, dtype, "width")
+        width = error_if(width, width == 0, "`width` is 0. Pass a number > 0.")
+    return _density(operator, probes, points, width)
+
+
+def _checked(
+    operator: lx.AbstractLinearOperator, key: PRNGKeyArray, count: int, steps: int
+) -> tuple[lx.AbstractLinearOperator, Probes]:
+    operator = checked_symmetric(operator)
+    check_count(count, "num_probes")
+    if count < 2:
+        raise ValueError("One probe gives no error estimate. Pass `num_probes` ≥ 2.")
+    check_count(steps, "num_steps")
+    n = operator.in_size()
+    probes = Probes(key, int(count), min(int(steps), n))
+    check_fits(
+        "The Lanczos basis",
+        probes.steps * n,
+        dtype_of(operator.in_structure()),
+        "Lower `num_steps`.",
+    )
+    return operator, probes
+
+
+@eqx.filter_jit
+def _entries(
+    operator: lx.AbstractLinearOperator, probes: Probes, summed: bool
+) -> Estimate:
+    values, rows = probes.pilot(operator)
+    # Signs see a multiple of the identity exactly, so only the excess is worth taking.
+    heights = values - values[len(values) // 2]
+    known = heights @ rows**2
+
+    def sample(probe: Array, _: PRNGKeyArray) -> tuple[Array, Array]:
+        plain = probe * flat_mv(operator)(probe)
+        controlled = plain - probe * (heights * (rows @ probe) @ rows) + known
+        return (plain.sum(), controlled.sum()) if summed else (plain, controlled)
+
+    value, error = mean_and_error(*probes.map(operator, sample), together=True)
+    error += 4 * precision(operator) * jnp.abs(jax.lax.stop_gradient(value))
+    if not summed:
+        value, error = (unravel(operator.in_structure(), x) for x in (value, error))
+    return Estimate(value, error, probes.steps + probes.count)
+
+
+def _log(value: Array, damping: Array) -> Array:
+    return jnp.log(_clipped(value) + damping)
+
+
+def _share(value: Array, damping: Array) -> Array:
+    return 1 - damping / (_clipped(value) + damping)
+
+
+def _clipped(value: Array) -> Array:
+    """A value that rounding has left below zero, raised to it with its slope intact."""
+    return value - jax.lax.stop_gradient(jnp.minimum(value, 0))
+
+
+def _damped(
+    f: Function, damping: ArrayLike, operator: lx.AbstractLinearOperator, probes: Probes
+) -> Estimate:
+    damping = jnp.asarray(damping, dtype_of(operator.in_structure()))
+    damping = error_if(
+        damping,
+        ~jnp.all((damping >= 0) & jnp.isfinite(damping)),
+        "`damping` is negative or not finite. Pass numbers ≥ 0.",
+    )
+    estimate, indefinite = _positive_trace(f, damping, operator, probes)
+    return error_if(
+        estimate,
+        indefinite,
+        "The operator has a negative eigenvalue, and this estimate needs it positive "
+        "semidefinite. Add a multiple of the identity to it.",
+    )
+
+
+@eqx.filter_jit
+def _positive_trace(
+    f: Function, damping: Array, operator: lx.AbstractLinearOperator, probes: Probes
+) -> tuple[Estimate, Array]:
+    runs = lanczos_runs(operator, probes, positive=True)
+    nodes = runs.gauss.nodes
+    indefinite = jnp.min(nodes) < -1000 * precision(operator) * jnp.max(nodes)
+    value, error = trace_of(f, damping, operator, probes, runs)
+    return Estimate(value, error, (probes.count + 1) * probes.steps), indefinite
+
+
+def _gaussians(value: Array, parameters: tuple[Array, Array]) -> Array:
+    points, width = parameters
+    return jnp.exp(-(((points - value) / width) ** 2) / 2)
+
+
+@eqx.filter_jit
+def _density(
+    operator: lx.AbstractLinearOperator,
+    probes: Probes,
+    points: Array | None,
+    width: Array | None,
+) -> DensityEstimate:
+    runs = lanczos_runs(operator, probes, positive=False)
+    lower, upper = jnp.min(runs.gauss.nodes), jnp.max(runs.gauss.nodes)
+    if width is None:
+        least = precision(operator) ** 0.5 * jnp.abs(upper)
+        width = jnp.maximum(1.5 * (upper - lower) / probes.steps, least)
+        width = jnp.where(width == 0, 1, width)
+    if points is None:
+        ends = lower - 4 * width, upper + 4 * width
+        points = jnp.linspace(*ends, max(256, 4 * probes.steps), dtype=width.dtype)
+    value, error = trace_of(_gaussians, (points, width), operator, probes, runs)
+    total = operator.in_size() * math.sqrt(2 * math.pi) * width
+    products = (probes.count + 1) * probes.steps
+    return DensityEstimate(value / total, error / total, points, width, products)

@@ -1,0 +1,182 @@
+"""Stochastic Lanczos quadrature: tr f(A) from a few short runs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from ..._trees import dtype_of, flat_mv, norm
+from .base import frozen, precision
+from .derivative import product_tangent
+from .recurrence import single_run, tridiagonalise
+from .ritz import leading_eigh
+
+# f(eigenvalue, parameters), which returns a scalar or an array.
+Function = Callable[[Float[Array, ""], PyTree], Float[Array, "..."]]
+
+
+class Probes(eqx.Module):
+    """Random vectors z of signs, for which the mean of zᵀBz is tr B."""
+
+    key: PRNGKeyArray
+    count: int
+    steps: int
+
+    def map(self, operator: lx.AbstractLinearOperator, use: Callable) -> PyTree:
+        """`use(z, key)` for one probe after another."""
+        dtype, n = dtype_of(operator.in_structure()), operator.in_size()
+
+        def one(keys: PRNGKeyArray) -> PyTree:
+            return use(jax.random.rademacher(keys[0], (n,), dtype), keys[1])
+
+        return jax.lax.map(one, self._keys()[1:])
+
+    def pilot(
+        self, operator: lx.AbstractLinearOperator
+    ) -> tuple[Float[Array, " m"], Float[Array, "m n"]]:
+        """Ritz pairs from one more run. They hold what dominates the spectrum."""
+        dtype, n = dtype_of(operator.in_structure()), operator.in_size()
+        first, second = self._keys()[0]
+        start = jax.random.uniform(first, (n,), dtype, -1, 1)
+        mv = flat_mv(frozen(operator))
+        return single_run(mv, start, self.steps, self.steps, second)
+
+    def _keys(self) -> PRNGKeyArray:
+        return jax.random.split(self.key, (self.count + 1, 2))
+
+
+class Rule(NamedTuple):
+    """Σ weights·f(nodes) approximates zᵀf(A)z."""
+
+    nodes: Float[Array, "*probes m"]
+    weights: Float[Array, "*probes m"]
+
+    def __call__(self, f: Function, parameters: PyTree) -> Float[Array, "..."]:
+        values = jax.vmap(f, (0, None))(self.nodes, parameters)
+        return jnp.tensordot(self.weights, values, 1)
+
+
+class Runs(NamedTuple):
+    """The pilot's Ritz values, and for each probe two rules whose gap is the error."""
+
+    values: Float[Array, " m"]
+    overlaps: Float[Array, "probes m"]  # squared, with the pilot's Ritz vectors
+    gauss: Rule
+    other: Rule
+
+
+def lanczos_runs(
+    operator: lx.AbstractLinearOperator, probes: Probes, positive: bool
+) -> Runs:
+    """One Gauss rule for each probe, and a second rule to compare it with.
+
+    For a `positive` semidefinite operator that is the Gauss-Radau rule with a node at
+    zero. The two bracket zᵀf(A)z if the derivatives of f alternate in sign. Otherwise
+    it is the Gauss rule of a quarter fewer steps.
+    """
+    mv, m, n = flat_mv(frozen(operator)), probes.steps, operator.in_size()
+    values, rows = probes.pilot(operator)
+
+    def rule(nodes: Array, rotation: Array) -> Rule:
+        return Rule(nodes, n * rotation[:, 0] ** 2)
+
+    def run(probe: Array, key: PRNGKeyArray) -> tuple[Array, Rule, Rule]:
+        _, lower, coupling = tridiagonalise(mv, probe, m, m, key)
+        nodes, rotation = leading_eigh(lower, m)
+        if positive:
+            # One more row, chosen to put an eigenvalue just below the spectrum.
+            node = jnp.minimum(nodes[-1], 0) - 4 * precision(operator) * nodes[0]
+            reach = coupling * rotation[:, -1]
+            corner = node + reach @ jnp.where(reach == 0, 0, reach / (nodes - node))
+            extended = jnp.pad(lower, (0, 1)).at[m, m - 1].set(coupling)
+            radau, vectors = leading_eigh(extended.at[m, m].set(corner), m + 1)
+            other = jnp.maximum(radau, 0), vectors
+        else:
+            other = leading_eigh(lower, m if m == n else m - max(m // 4, 1))
+        return (rows @ probe) ** 2, rule(nodes, rotation), rule(*other)
+
+    return Runs(values, *probes.map(operator, run))
+
+
+def mean_and_error(
+    plain: Float[Array, "probes ..."],
+    controlled: Float[Array, "probes ..."],
+    together: bool,
+) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """The mean of the steadier of two unbiased samples, and its standard error.
+
+    The choice is made for all entries `together`, or for each.
+    """
+
+    def summary(samples: Array) -> tuple[Array, Array]:
+        mean = jnp.mean(samples, axis=0)
+        deviations = jax.lax.stop_gradient(samples - mean[None])
+        lengths = jax.vmap(norm, 1)(deviations.reshape(len(samples), -1))
+        return mean, lengths.reshape(mean.shape) / (
+            len(samples) * (len(samples) - 1)
+        ) ** 0.5
+
+    first, second = summary(plain), summary(controlled)
+    gain = 0.75 * first[1] - second[1]
+    steadier = (jnp.sum(gain) if together else gain) > 0
+    return jnp.where(steadier, second[0], first[0]), jnp.where(
+        steadier, second[1], first[1]
+    )
+
+
+def trace_of(
+    f: Function,
+    parameters: PyTree,
+    operator: lx.AbstractLinearOperator,
+    probes: Probes,
+    runs: Runs,
+) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """tr f(A), and the sum of its sampling, quadrature and rounding errors."""
+    each = lambda rules: jax.vmap(lambda rule: rule(f, parameters))(rules)  # noqa: E731
+    samples = each(runs.gauss)
+    # The pilot's pairs give a matrix near f(A), up to a multiple of the identity,
+    # whose trace is known. Only the difference is left to chance.
+    heights = jax.vmap(f, (0, None))(runs.values, parameters)
+    control = jnp.tensordot(runs.overlaps - 1, heights - heights[-1:], 1)
+    value, error = mean_and_error(samples, samples - control, together=False)
+
+    rounding = 4 * precision(operator) * jnp.max(jnp.abs(runs.values))
+    gauss, other = (r._replace(nodes=r.nodes + rounding) for r in runs[2:])
+    error += jnp.mean(jnp.abs(each(gauss) - each(other)), axis=0)
+    error += jnp.mean(jnp.abs(each(gauss) - samples), axis=0)
+    error = jnp.where(jnp.isinf(value), jnp.inf, jax.lax.stop_gradient(error))
+    return value + _follows(operator, parameters, probes, value, f=f), error
+
+
+@eqx.filter_custom_jvp
+def _follows(
+    operator: lx.AbstractLinearOperator,
+    parameters: PyTree,
+    probes: Probes,
+    like: Array,
+    *,
+    f: Function,
+) -> Array:
+    """Zero, with the derivative in A of tr f(A): the mean of (f′(A)z)ᵀ dA z."""
+    return jnp.zeros_like(like)
+
+
+@_follows.def_jvp
+def _(primals: tuple, tangents: tuple, *, f: Function) -> tuple[Array, Array]:
+    operator, parameters, probes, like = primals
+    zero = _follows(*primals, f=f)
+    if not jax.tree.leaves(tangents[0]):
+        return zero, jnp.zeros_like(like)
+
+    def sample(probe: Array, key: PRNGKeyArray) -> Array:
+        steps = probes.steps
+        nodes, rows = single_run(flat_mv(operator), probe, steps, steps, key)
+        slopes = jax.vmap(jax.jacfwd(f), (0, None))(nodes, parameters)
+        images = jnp.tensordot(slopes, (rows @ probe)[:, None] * rows, (0, 0))
+        return images @ product_tangent(operator, tangents[0], probe)
+
+    return zero, jnp.mean(probes.map(operator, sample), axis=0)
