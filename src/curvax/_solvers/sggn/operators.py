@@ -1,0 +1,100 @@
+"""The two matrices of the structure-guided Gauss-Newton method."""
+
+import abc
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ..._checks import check_fits
+from ..._operators.base import AbstractSymmetricOperator
+from ..._trees import dtype_of
+from .blocks import homogeneous, in_blocks
+from .network import ShallowReLU, with_dtype
+from .samples import Samples, check_pair
+
+# The most entries of the factor that are held at a time.
+_BLOCK_ENTRIES = 2**20
+
+
+def mass_rows(
+    planes: Float[Array, "neurons width"], y: Float[Array, "width points"]
+) -> Float[Array, "neurons+1 points"]:
+    """1 and each relu(rᵢ·y), where a column of `y` is √weight · (1, x)."""
+    return jnp.concatenate([y[:1], jax.nn.relu(planes @ y)])
+
+
+def layer_rows(
+    planes: Float[Array, "neurons width"], y: Float[Array, "width points"]
+) -> Float[Array, "neurons width points"]:
+    """Each Hᵢ·y, where Hᵢ is 1 if rᵢ·y > 0 and else 0."""
+    return jnp.where((planes @ y > 0)[:, None], y[None], 0)
+
+
+class _AbstractSampledOperator(AbstractSymmetricOperator):
+    """FFᵀ, where F has a column for each point and is built a block at a time."""
+
+    planes: Float[Array, "neurons width"]
+    y: Float[Array, "width points"]
+
+    def __init__(self, network: ShallowReLU, samples: Samples):
+        check_pair(network, samples)
+        network, samples = with_dtype((network, samples), dtype_of((network, samples)))
+        self.planes = network.planes
+        self.y = homogeneous(samples.points.T) * jnp.sqrt(samples.weights)[None]
+
+    @abc.abstractmethod
+    def _factor(self, y: Float[Array, "width size"]) -> Float[Array, "n size"]:
+        """The columns of F for some of the points."""
+
+    def _sum(self, term: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
+        blocks = in_blocks(self.y, max(_BLOCK_ENTRIES // self.in_size(), 256))
+        total, _ = jax.lax.scan(
+            lambda total, y: (total + term(self._factor(y)), None),
+            jnp.zeros(shape, self.y.dtype),
+            blocks,
+        )
+        return total
+
+    def _mv(self, vector: Array) -> Array:
+        product = self._sum(lambda f: f @ (vector.ravel() @ f), (vector.size,))
+        return product.reshape(vector.shape)
+
+    def _diagonal(self) -> Float[Array, " n"]:
+        return self._sum(lambda f: jnp.sum(f**2, axis=1), (self.in_size(),))
+
+    def as_matrix(self) -> Float[Array, "n n"]:
+        size = self.in_size()
+        check_fits("The dense matrix", size**2, self.y.dtype, "Use `mv`.")
+        return self._sum(lambda f: f @ f.T, (size, size))
+
+
+class MassLinearOperator(_AbstractSampledOperator):
+    """A = Σ weight · φφᵀ over the samples, where φ = (1, relu(r₁·y), …, relu(rₙ·y)).
+
+    Here y = (1, x) and rᵢ = (bᵢ, wᵢ). It acts on the vector (constant, coefficients).
+    A product costs O(points · neurons · dimension). With evenly spread knots in one
+    dimension, its condition number grows like neurons⁴.
+    """
+
+    def _factor(self, y: Float[Array, "width size"]) -> Float[Array, "n size"]:
+        return mass_rows(self.planes, y)
+
+    def in_structure(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((len(self.planes) + 1,), self.planes.dtype)
+
+
+class LayerGaussNewtonLinearOperator(_AbstractSampledOperator):
+    """𝓗 = Σ weight · HHᵀ ⊗ yyᵀ over the samples, where Hᵢ is the step function of rᵢ·y.
+
+    It acts on arrays shaped like `network.planes`, and does not depend on the
+    coefficients c. The Gauss-Newton matrix of the planes is (D(c) ⊗ I) 𝓗 (D(c) ⊗ I).
+    A product costs O(points · neurons · dimension).
+    """
+
+    def _factor(self, y: Float[Array, "width size"]) -> Float[Array, "n size"]:
+        return layer_rows(self.planes, y).reshape(self.planes.size, -1)
+
+    def in_structure(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.planes.shape, self.planes.dtype)

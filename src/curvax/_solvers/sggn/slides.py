@@ -1,0 +1,116 @@
+"""The iteration of Cai, Ding, Liu, Liu and Xia (arXiv 2404.05064), as they give it."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ..._checks import check_fits
+from .blocks import homogeneous
+from .frame import Frame, unit_rows
+from .iteration import AbstractShallowIteration
+from .network import ShallowReLU
+from .operators import layer_rows, mass_rows
+from .samples import Samples
+
+# The line search scans these steps, then zooms in round the best, quartering the gap.
+_STEPS = np.concatenate([[0], 2 ** np.arange(-30, 10.5, 0.5)])
+_ZOOMS = 14
+
+
+class BlockGaussSeidel(AbstractShallowIteration):
+    """Solve for the coefficients, then take a Gauss-Newton step of the planes.
+
+    1. Solve A c = f with the mass matrix A.
+    2. Solve 𝓗 s = −G with the layer matrix 𝓗, and set pᵢ = sᵢ / cᵢ. Neurons whose cᵢ
+        vanishes stay out. In one dimension only the biases move.
+    3. Minimise the loss along r + γp over γ ≥ 0, and rescale to ‖wᵢ‖ = 1.
+
+    Both solves are truncated SVDs, in coordinates where the samples fill [−1, 1]. An
+    iteration costs O(points · m² + m³) time and O(points · m) memory, where m is
+    neurons · (dimension + 1). It stops in local minima.
+
+    **Arguments:**
+
+    - `cutoff`: singular values below this fraction of the largest are dropped. The
+        default is the machine epsilon times the size of the matrix.
+    """
+
+    cutoff: float | None = None
+
+    monotone: ClassVar[bool] = False
+
+    def __check_init__(self):
+        if self.cutoff is not None and not 0 <= self.cutoff < 1:
+            raise ValueError(f"`cutoff` is {self.cutoff}. Pass 0 ≤ cutoff < 1.")
+
+    def init(self, network: ShallowReLU, samples: Samples, frame: Frame) -> Frame:
+        unknowns = network.planes.size
+        check_fits(
+            "The slides' iteration",
+            unknowns * (2 * len(samples.values) + 4 * unknowns),
+            samples.values.dtype,
+            "Use `curvax.SgGN()`, whose memory does not grow with points × neurons.",
+        )
+        return frame
+
+    def propose(
+        self,
+        network: ShallowReLU,
+        samples: Samples,
+        residuals: Float[Array, " points"],
+        stalled: Int[Array, ""],
+        state: Frame,
+    ) -> tuple[ShallowReLU, Frame]:
+        points, values, weights = state.samples(samples)
+        y, values = homogeneous(points) * weights[None] ** 0.5, values * weights**0.5
+        planes, _, _ = state.enter(network)
+        _, lengths = unit_rows(planes[:, 1:])
+        planes /= jnp.where(lengths > 0, lengths, 1)[:, None]
+
+        basis = mass_rows(planes, y)
+        linear = self._solve(basis, values)
+        constant, c = linear[0], linear[1:]
+
+        eps = float(jnp.finfo(c.dtype).eps)
+        moving = jnp.abs(c) > len(c) * eps * jnp.max(jnp.abs(c))
+        columns = 1 if len(points) == 1 else len(y)
+        layer = jnp.where(moving[:, None, None], layer_rows(planes, y)[:, :columns], 0)
+        s = self._solve(layer.reshape(-1, len(values)), values - linear @ basis)
+        direction = jnp.where(moving[:, None], s.reshape(-1, columns) / c[:, None], 0)
+        direction = jnp.pad(direction, ((0, 0), (0, len(y) - columns)))
+
+        def loss(step: Array) -> Array:
+            return jnp.sum(
+                (linear @ mass_rows(planes + step * direction, y) - values) ** 2
+            )
+
+        step = _line_search(loss, jnp.asarray(_STEPS, c.dtype))
+        return state.leave(planes + step * direction, c, constant), state
+
+    def _solve(
+        self, rows: Float[Array, "n points"], target: Array
+    ) -> Float[Array, " n"]:
+        """The normal equations, by a truncated SVD."""
+        eps = float(jnp.finfo(rows.dtype).eps)
+        cutoff = len(rows) * eps if self.cutoff is None else self.cutoff
+        u, sigma, vt = jnp.linalg.svd(rows @ rows.T, hermitian=True)
+        kept = sigma > cutoff * sigma[0]
+        return jnp.where(kept, (rows @ target) @ u / sigma, 0) @ vt
+
+
+def _line_search(loss: Callable[[Array], Array], steps: Array) -> Float[Array, ""]:
+    """The step of least loss. The loss has many local minima along a line."""
+
+    def bracket(steps: Array) -> Array:
+        best = jnp.nanargmin(jax.lax.map(loss, steps))
+        return steps[jnp.clip(best + jnp.arange(-1, 2), 0, len(steps) - 1)]
+
+    def zoom(_: int, three: Array) -> Array:
+        below = jnp.linspace(three[0], three[1], 4, endpoint=False)
+        return bracket(jnp.concatenate([below, jnp.linspace(three[1], three[2], 5)]))
+
+    return jax.lax.fori_loop(0, _ZOOMS, zoom, bracket(steps))[1]

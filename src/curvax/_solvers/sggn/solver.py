@@ -1,0 +1,190 @@
+"""The optimistix solver: checks, acceptance and the stopping rule."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix as optx
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from ..._trees import dtype_of
+from .frame import Frame
+from .iteration import AbstractShallowIteration
+from .network import ShallowReLU, with_dtype
+from .probe import check_residual_function
+from .residuals import residuals
+from .samples import Samples, check_pair
+from .slides import BlockGaussSeidel
+from .swaps import NeuronSwaps
+
+
+class SgGNState(eqx.Module):
+    """Losses are held in the units of the frame, where they cannot overflow."""
+
+    frame: Frame
+    samples: Samples
+    scaled_loss: Float[Array, ""]
+    # The loss when it last made progress, and the iterations since.
+    mark: Float[Array, ""]
+    stalled: Int[Array, ""]
+    done: Bool[Array, ""]
+    inner: PyTree
+
+    @property
+    def loss(self) -> Float[Array, ""]:
+        """The sum of the squared residuals of the network that `step` returned."""
+        return self.scaled_loss * self.frame.residual_unit**2
+
+
+class SgGN(optx.AbstractLeastSquaresSolver):
+    """Structure-guided Gauss-Newton, for shallow ReLU networks.
+
+    ```python
+    optimistix.least_squares(curvax.shallow_residuals, curvax.SgGN(), network, samples)
+    ```
+
+    The solve succeeds when the fit is exact to rounding, when the norm of the residuals
+    is at most `atol`, or when `patience` iterations in a row have together lowered the
+    loss by less than the fraction `rtol`. The last means that the search has stopped
+    finding better networks, not that none exists.
+
+    **Arguments:**
+
+    - `rtol`, `atol`, `patience`: the stopping rule above.
+    - `iteration`: `NeuronSwaps()`, under which the loss never rises, or
+        `BlockGaussSeidel()`, which `SgGN.slides()` selects.
+    """
+
+    rtol: float = 1e-2
+    atol: float = 0.0
+    patience: int = eqx.field(default=30, kw_only=True)
+    iteration: AbstractShallowIteration = eqx.field(default=NeuronSwaps(), kw_only=True)
+
+    def __check_init__(self):
+        if not (0 <= self.rtol < 1 and self.atol >= 0 and self.patience >= 1):
+            raise ValueError(
+                f"`rtol` is {self.rtol}, `atol` {self.atol} and `patience` "
+                f"{self.patience}. Pass 0 ≤ rtol < 1, atol ≥ 0 and patience ≥ 1."
+            )
+        if not isinstance(self.iteration, AbstractShallowIteration):
+            raise TypeError(
+                f"`iteration` is {self.iteration!r}. Pass `curvax.NeuronSwaps()` or "
+                "`curvax.BlockGaussSeidel()`."
+            )
+
+    @classmethod
+    def slides(
+        cls, rtol: float = 1e-6, atol: float = 0.0, *, patience: int = 5
+    ) -> Self:
+        """The iteration of Cai, Ding, Liu, Liu and Xia, as their slides give it."""
+        return cls(rtol, atol, patience=patience, iteration=BlockGaussSeidel())
+
+    @property
+    def norm(self) -> Callable[[PyTree], Array]:
+        return optx.two_norm
+
+    def init(
+        self,
+        fn: Callable,
+        y: ShallowReLU,
+        args: Samples,
+        options: dict[str, Any],
+        f_struct: PyTree,
+        aux_struct: PyTree,
+        tags: frozenset[object],
+    ) -> SgGNState:
+        check_pair(y, args)
+        dtype = dtype_of((y, args))
+        samples = with_dtype(args, dtype)
+        if samples.points.shape[1] == 1:
+            samples = _ascending(samples)
+        frame = Frame.around(samples)
+        unknown = jnp.asarray(np.inf, dtype)
+        return SgGNState(
+            frame=frame,
+            samples=samples,
+            scaled_loss=unknown,
+            mark=unknown,
+            stalled=jnp.int32(0),
+            done=check_residual_function(jnp.array(False), fn, y, args),
+            inner=self.iteration.init(with_dtype(y, dtype), samples, frame),
+        )
+
+    def step(
+        self,
+        fn: Callable,
+        y: ShallowReLU,
+        args: Samples,
+        options: dict[str, Any],
+        state: SgGNState,
+        tags: frozenset[object],
+    ) -> tuple[ShallowReLU, SgGNState, Any]:
+        samples, frame, unit = state.samples, state.frame, state.frame.residual_unit
+        old = residuals(y, samples, ascending=True) / unit
+        proposal, inner = self.iteration.propose(
+            with_dtype(y, unit.dtype), samples, old, state.stalled, state.inner
+        )
+        proposal = jax.tree.map(lambda new, x: new.astype(x.dtype), proposal, y)
+        new = residuals(proposal, samples, ascending=True) / unit
+        before, after = jnp.sum(old**2), jnp.sum(new**2)
+
+        eps = float(jnp.finfo(dtype_of(y)).eps)
+        rounding = 2 * eps * (1 + jnp.abs(frame.mean) / frame.deviation)
+        exact = jnp.sqrt(before) <= jnp.maximum(rounding, self.atol / unit)
+        # Down here, small gains are luck in the rounding of terms that cancel.
+        faint = before <= eps**1.5
+        patience = jnp.where(faint, min(self.patience, 2), self.patience)
+        done = exact | (state.stalled >= patience)
+        # The last step returns its input, which is all that `BestSoFar` gets to see.
+        bar = before * (1 - 8 * eps) if self.iteration.monotone else jnp.inf
+        accept = ~done & (after < bar)
+        loss = jnp.where(accept, after, before)
+        progress = loss < jnp.where(faint, 0.5, 1 - self.rtol) * state.mark
+        state = SgGNState(
+            frame=frame,
+            samples=samples,
+            scaled_loss=loss,
+            mark=jnp.where(progress, loss, state.mark),
+            stalled=jnp.where(progress, 0, state.stalled + 1),
+            done=done,
+            inner=inner,
+        )
+        new_y = jax.tree.map(lambda a, b: jnp.where(accept, a, b), proposal, y)
+        return new_y, state, fn(y, args)[1]
+
+    def terminate(
+        self,
+        fn: Callable,
+        y: ShallowReLU,
+        args: Samples,
+        options: dict[str, Any],
+        state: SgGNState,
+        tags: frozenset[object],
+    ) -> tuple[Bool[Array, ""], optx.RESULTS]:
+        broken = (state.stalled > 0) & ~jnp.isfinite(state.scaled_loss)
+        result = optx.RESULTS.where(
+            broken, optx.RESULTS.nonfinite, optx.RESULTS.successful
+        )
+        return state.done | broken, result
+
+    def postprocess(
+        self,
+        fn: Callable,
+        y: ShallowReLU,
+        aux: Any,
+        args: Samples,
+        options: dict[str, Any],
+        state: SgGNState,
+        tags: frozenset[object],
+        result: optx.RESULTS,
+    ) -> tuple[ShallowReLU, Any, dict[str, Any]]:
+        return y, aux, {"loss": state.loss}
+
+
+def _ascending(samples: Samples) -> Samples:
+    leaves, treedef = jax.tree.flatten(samples)
+    points, *others = jax.lax.sort([x.ravel() for x in leaves], num_keys=1)
+    return treedef.unflatten([points[:, None], *others])
