@@ -54,13 +54,19 @@ def flat_mv(
 def binary_scale(x: Float[Array, "..."]) -> Float[Array, ""]:
     """A power of two near the largest entry; dividing by it loses no digits."""
     info = jnp.finfo(x.dtype)
-    _, exponent = jnp.frexp(jnp.max(jnp.abs(jax.lax.stop_gradient(x)), initial=0))
+    largest = jnp.max(jnp.abs(jax.lax.stop_gradient(x)), initial=0)
     # Both the scale and its reciprocal must be normal: XLA flushes the others.
-    exponent = jnp.clip(exponent, info.minexp + 1, info.maxexp - 3)
-    return jnp.ldexp(jnp.ones((), x.dtype), exponent)
+    largest = jnp.where(largest > 0, jnp.clip(largest, info.tiny, info.max / 16), 0.5)
+    bits = jax.lax.bitcast_convert_type(largest, f"uint{info.bits}")
+    exponent = bits >> info.nmant << info.nmant
+    return 2 * jax.lax.bitcast_convert_type(exponent, x.dtype)
 
 
 def norm(x: Float[Array, " n"]) -> Float[Array, ""]:
     """The Euclidean norm, free of overflow and underflow in the squares."""
     scale = binary_scale(x)
     return scale * jnp.linalg.norm(x / scale)
+
+
+def column_norms(matrix: Float[Array, "m n"]) -> Float[Array, " n"]:
+    return jax.vmap(norm, in_axes=1)(matrix)

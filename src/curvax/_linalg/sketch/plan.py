@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..._trees import Structure
-from .labels import Labels, Points
+from .labels import Labels, Points, point_axis
 from .program import Operation, Program, Value, record
 from .rules import LIGHT, RULES, Contraction
 
-# A point that fills this many places of one sum is a chain of rows, not a point.
-_MAX_MULTIPLICITY = 64
+# The places along a batch that one point may always fill.
+_LONGEST_CHAIN = 16
 # Work a bucket, in units of the unknowns, that belongs to the weights, not the batch.
 _WEIGHT_WORK = 32
 
@@ -70,13 +70,26 @@ def make_plan(pull: Callable[[PyTree], PyTree], residuals: Structure) -> Plan:
     given_up: set[int] = set()
     while True:
         plan = _follow(program, given_up)
-        chained = np.zeros(ends[-1] + 1, bool)
-        for points in plan.summed_points():
-            chained |= np.bincount(points, minlength=len(chained)) > _MAX_MULTIPLICITY
-        residuals = np.flatnonzero(chained[plan.point_of[:-1]])
-        if not residuals.size:
+        residuals = _chained(plan)
+        leaves = set(np.searchsorted(ends, residuals, side="right").tolist())
+        if leaves <= given_up:
             return plan
-        given_up.update(np.searchsorted(ends, residuals, side="right").tolist())
+        given_up |= leaves
+
+
+def _chained(plan: Plan) -> Labels:
+    """The residuals of points that have swallowed much of a batch.
+
+    A stencil links each row to the next, and so makes one point of them all. The
+    sketch would be right, but would give them a single row.
+    """
+    chained = np.zeros(len(plan.point_of), bool)
+    for labels in plan.labels.values():
+        if (axis := point_axis(labels)) is not None:
+            line = labels.min(tuple(a for a in range(labels.ndim) if a != axis))
+            points, counts = np.unique(plan.point_of[line], return_counts=True)
+            chained[points[counts > max(_LONGEST_CHAIN, len(line) // 4)]] = True
+    return np.flatnonzero(chained[plan.point_of[:-1]])
 
 
 def _follow(program: Program, given_up: set[int]) -> Plan:

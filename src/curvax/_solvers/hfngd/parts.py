@@ -60,13 +60,16 @@ class AbstractCurvature(abc.ABC):
     """One step's approximation of G. Subclasses give `factor` and `precondition`.
 
     **Attributes:** `columns`, the norms of the unscaled Jacobian's columns; `scale`,
-    D; `floor`, the least useful damping when G has unit trace; `rank`; `products`,
-    the Gauss-Newton products spent on building it; and `kind`.
+    D; `rounding`, about how far rounding moves the residual, relative to its norm;
+    `floor`, the least useful damping when G has unit trace; `rank`; `products`, the
+    Gauss-Newton products spent on building it; and `kind`.
     """
 
     def __init__(self, model: Model, columns: Unknowns, prepare: Prepare):
         self.model, self.columns = model, columns
         self.scale, self.first_damping = prepare(columns)
+        moved = norm(columns * model.y) * reciprocal(model.size)
+        self.rounding: Scalar = model.eps * (1 + moved)
         self.floor: float = model.eps / 4
         self.rank: Count = jnp.int32(0)
         self.products: Count = jnp.int32(0)
@@ -128,12 +131,6 @@ class AbstractCurvature(abc.ABC):
             b = b - self.model.push(self.scale * minus)
         solve = self.solve(factor, b)
         return solve.x, solve.steps
-
-    def rounding(self) -> Scalar:
-        """About how far rounding moves the residual, relative to its norm."""
-        model = self.model
-        moved = norm(self.columns * model.y)
-        return model.eps * (1 + moved / jnp.where(model.size > 0, model.size, 1))
 
 
 class Report(NamedTuple):

@@ -46,30 +46,30 @@ def observe(
     residual_rtol: float,
 ) -> tuple[Watch, Flag]:
     """Apply the rule. Also say whether the step's iterate is the best so far."""
-    solve, rounding = report.solve, curvature.rounding()
+    solve, rounding = report.solve, curvature.rounding
     noise, rtol = 4 * rounding, jnp.maximum(rtol, 4 * model.eps).astype(model.y.dtype)
     size = model.size * jnp.sqrt(jnp.where(report.accepted, report.loss_ratio, 1))
     lowest = jnp.minimum(watch.lowest, model.size)
     gained = size < lowest * (1 - jnp.minimum(noise, 0.5))
     is_best = report.accepted & (size <= lowest * (1 + noise))
 
-    # Converged: the undamped step would change no unknown, or not the residual.
+    # Level: the gradient is no larger than rounding explains, in any unknown's units.
+    columns = jnp.maximum(watch.columns, curvature.columns)
+    cosines = jnp.abs(solve.gradient) * reciprocal(curvature.scale * columns)
+    level = jnp.max(cosines) <= jnp.maximum(10 * jnp.sqrt(noise), rtol)
+
+    # Settled: the undamped step would change no unknown, or not the residual.
     undamped = report.exact & (report.factor.shift <= 2 * curvature.floor)
     reach = rtol * jnp.maximum(jnp.abs(model.y), model.eps * watch.start)
-    still = jnp.all(jnp.abs(curvature.scale * solve.x) <= reach) | (
-        solve.gain <= rtol**2
-    )
-    converged = (model.size == 0) | (undamped & solve.converged & still)
+    still = jnp.all(jnp.abs(curvature.scale * solve.x) <= reach)
+    settled = undamped & solve.converged & (still | (solve.gain <= rtol**2))
 
-    # Exhausted: no step gains more than the rounding in the loss. That is a success
-    # where the gradient is no larger than rounding explains, and a stall elsewhere.
+    # Exhausted: no step gains more than the rounding in the loss.
     idle_steps = jnp.where(gained, 0, watch.idle_steps + 1)
     cornered = ~gained & (watch.cornered | undamped | (report.exact & report.refused))
     exhausted = (idle_steps >= _IDLE_STEPS) & cornered & (solve.gain <= noise)
     exhausted = report.exact & (exhausted | (idle_steps >= _HOPELESS_STEPS))
-    columns = jnp.maximum(watch.columns, curvature.columns)
-    cosines = jnp.abs(solve.gradient) * reciprocal(curvature.scale * columns)
-    stationary = exhausted & (jnp.max(cosines) <= 10 * jnp.sqrt(noise))
+    stationary = level & (settled | exhausted)
 
     # Trained: the residual is negligible, and more steps gain little.
     halved = 2**0.5 * size <= watch.milestone
@@ -79,11 +79,10 @@ def observe(
     trained = negligible & (exhausted | (slow_steps >= _PATIENCE))
 
     finite = jnp.isfinite(model.size) & jnp.all(jnp.isfinite(curvature.columns))
-    success = (finite | (model.size == 0)) & (converged | stationary | trained)
+    success = (model.size == 0) | (finite & (stationary | trained))
     codes = optx.RESULTS
     result = codes.where(exhausted, codes.stagnation, codes.successful)
-    walled = exhausted & ~jnp.isfinite(report.loss_ratio)
-    result = codes.where(~finite | walled, codes.nonfinite, result)
+    result = codes.where(finite, result, codes.nonfinite)
     watch = Watch(
         success | exhausted | ~finite,
         codes.where(success, codes.successful, result),

@@ -24,14 +24,13 @@ _FIRST_DAMPING = 1e-3
 _RATIO = 3.0  # Between the dampings of neighbouring trials.
 _TRIALS = 5
 _HISTORY = 5  # An exact step must beat the worst of this many losses.
-_SLOW_STEPS = 3  # After this many steps that gain nothing, the scaling changes.
 
 
 class _State(NamedTuple):
     damping: Scalar
     exact: Flag
     sizes: Float[Array, " history"]  # The latest norms of the residual.
-    slow_steps: Count
+    equilibrated: Flag  # Whether the columns are scaled to equal norms.
 
 
 class _Search(NamedTuple):
@@ -62,25 +61,23 @@ class BoldControl(AbstractStepControl):
     def init(self, shape: Shape) -> _State:
         damping = jnp.asarray(_FIRST_DAMPING, shape.dtype)
         sizes = jnp.zeros(_HISTORY, shape.dtype)
-        return _State(damping, jnp.array(False), sizes, jnp.int32(0))
+        return _State(damping, jnp.array(False), sizes, jnp.array(False))
 
     def prepare(
         self, model: Model, state: _State, columns: Unknowns
     ) -> tuple[Unknowns, Scalar]:
         unit = binary_scale(columns)
         squares = (columns / unit) ** 2
-        # Networks train best with a quarter of Marquardt's scaling. Unknowns in very
-        # different units need all of it, so slow progress switches between the two.
+        # Networks train best with a quarter of Marquardt's scaling.
         partial = (squares * reciprocal(jnp.mean(squares)) + 1e-6) ** -0.125
-        full = state.slow_steps // _SLOW_STEPS % 2 == 1
-        scale = jnp.where(full, reciprocal(columns), partial)
+        scale = jnp.where(state.equilibrated, reciprocal(columns), partial)
         # G gets unit trace, which makes the damping a pure number.
         return scale * reciprocal(norm(scale * columns)), state.damping
 
     def step(
         self, model: Model, curvature: AbstractCurvature, state: _State
     ) -> tuple[Report, _State]:
-        exact, noise = state.exact, 4 * curvature.rounding()
+        exact, noise = state.exact, 4 * curvature.rounding
         worst = jnp.maximum(jnp.max(state.sizes) * reciprocal(model.size), 1) ** 2
         passes = jnp.where(exact, worst + noise, 1 - self.gain)
 
@@ -151,7 +148,7 @@ class BoldControl(AbstractStepControl):
         agreement = (1 - ratio) * reciprocal(gain)
         relief = jnp.select(
             [
-                gain < 4 * curvature.rounding(),
+                gain < 4 * curvature.rounding,
                 *(agreement > x for x in (0.75, 0.25, 0)),
             ],
             [jnp.asarray(x, gain.dtype) for x in (1e-3, 1 / 3, 3**-0.5, 1)],
@@ -163,7 +160,9 @@ class BoldControl(AbstractStepControl):
         after_sketched = jnp.where(passed, factor.shift, state.damping)
         # A sketched solve leaves 1/(1 − fill) times the loss that an exact one does.
         promising = report.accepted & (1 - gain < 0.9 * (1 - factor.fill))
-        slow = state.exact & (gain < 1e-3)
+        # When even the least damping gains little, it may be hiding unknowns whose
+        # units are tiny. Full scaling shows them, until the damping swamps G.
+        hidden = state.exact & (gain < 1e-3) & (factor.damping < factor.shift)
         sizes = jnp.roll(state.sizes, 1).at[0].set(model.size)
         return _State(
             jnp.minimum(
@@ -171,8 +170,7 @@ class BoldControl(AbstractStepControl):
             ),
             jnp.where(state.exact, ~promising, ~passed),
             jnp.where(state.exact, sizes, 0),
-            jnp.where(slow | (state.slow_steps >= _SLOW_STEPS), state.slow_steps, 0)
-            + slow.astype(jnp.int32),
+            jnp.where(state.equilibrated, factor.damping < 1, hidden),
         )
 
 

@@ -52,7 +52,7 @@ class CautiousControl(AbstractStepControl):
         step = curvature.scale * (solve.x + bend)
         ratio = model.loss_ratio(model.evaluate(step))
 
-        noise = 4 * curvature.rounding()
+        noise = 4 * curvature.rounding
         accepted = ratio < 1 + noise
         accepted &= norm(bend) <= self.max_bend * norm(solve.x)
         # A gain below the noise in the loss cannot be checked, and is trusted.

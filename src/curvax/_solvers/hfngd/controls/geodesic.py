@@ -25,7 +25,7 @@ def correction(
     change = probed - model.residual
     x, steps = curvature.estimate(factor, change, PROBE * velocity)
     # The difference magnifies rounding a hundredfold, which would swamp a short step.
-    resolved = model.loss_ratio(change) > (curvature.rounding() / PROBE**2) ** 2
+    resolved = model.loss_ratio(change) > (curvature.rounding / PROBE**2) ** 2
     return jnp.where(resolved, x / PROBE**2, 0), steps
 
 

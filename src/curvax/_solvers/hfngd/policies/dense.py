@@ -6,7 +6,7 @@ import jax.scipy.linalg as jsl
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ...._checks import check_fits
-from ...._trees import norm
+from ...._trees import column_norms, norm
 from ..model import Model, Residuals, Scalar, Shape, Unknowns
 from ..parts import (
     SKETCH,
@@ -58,7 +58,7 @@ class DensePolicy(AbstractPreconditionerPolicy):
 
 class _Dense(AbstractCurvature):
     def __init__(self, model: Model, jacobian: Float[Array, "m n"], prepare: Prepare):
-        super().__init__(model, jax.vmap(norm, in_axes=1)(jacobian), prepare)
+        super().__init__(model, column_norms(jacobian), prepare)
         self.jacobian = jacobian * self.scale[None]
         self.floor = model.eps**1.5  # QR does not square the condition number.
         self.rank = jnp.int32(min(jacobian.shape))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from ...._linalg.sketch.sketch import gram_diagonal
-from ...._trees import norm, ravel
+from ...._trees import column_norms, ravel
 from ..model import Model, Unknowns
 from ..parts import AbstractCurvature, AbstractPreconditionerPolicy, Factor, Prepare
 
@@ -16,7 +16,7 @@ def probed_columns(model: Model, key: PRNGKeyArray) -> Unknowns:
     """The norms of J's columns, roughly, from a few reverse passes."""
     shape = _PROBES, model.shape.residuals
     images = jax.lax.map(model.pull, jax.random.normal(key, shape, model.shape.dtype))
-    return jax.vmap(norm, in_axes=1)(images) / _PROBES**0.5
+    return column_norms(images) / _PROBES**0.5
 
 
 class IdentityPolicy(AbstractPreconditionerPolicy):

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ...._checks import check_count, check_fits
 from ...._linalg.sketch.plan import Plan, make_plan
 from ...._linalg.sketch.sketch import RowSketch, draw
-from ...._trees import binary_scale
+from ...._trees import column_norms
 from ..model import Model, Residuals, Scalar, Shape, Unknowns
 from ..parts import (
     SKETCH,
@@ -32,6 +32,22 @@ _COPIES = 3
 _MAX_PASSES, _FREE_WORK = 256, 10**9
 # Rows in a block of YYᵀ. Only the blocks of one triangle are multiplied.
 _BLOCK = 256
+
+# A square matrix by columns, padded to the largest rank. Kept flat, it is not
+# transposed for LAPACK every time that it enters a loop.
+Packed = Float[Array, " top*top"]
+
+
+def _unpacked(packed: Packed, rank: int) -> Float[Array, "k k"]:
+    return packed[: rank**2].reshape(rank, rank).T
+
+
+def _folded(rows: Float[Array, "top n"], rank: int) -> Float[Array, "k n"]:
+    """Rows `rank` apart added together, which is again a sketch."""
+    if len(rows) == rank:
+        return rows
+    ones = jnp.ones(len(rows) // rank, rows.dtype)
+    return (ones @ rows.reshape(len(ones), -1)).reshape(rank, -1)
 
 
 class _State(NamedTuple):
@@ -111,46 +127,46 @@ class _Sketched(AbstractCurvature):
         ranks: list[int],
         state: _State,
     ):
-        unit = binary_scale(sketch.factor)
-        columns = unit * jnp.linalg.norm(sketch.factor / unit, axis=0)
+        columns = column_norms(_folded(sketch.factor, ranks[0]))
         super().__init__(model, columns, prepare)
         self.sketch, self.ranks, self.level = sketch, ranks, state.level
         self.rank = jnp.asarray(ranks, jnp.int32)[state.level]
         self.kind = getattr(SKETCH, sketch.kind)
         self.kernel = self._at_rank(self._kernel)
-        self.least_shift = jnp.maximum(
-            self.floor * jnp.trace(self.kernel), state.least_shift
-        )
+        trace = jnp.sum((self.scale * columns) ** 2)
+        self.least_shift = jnp.maximum(self.floor * trace, state.least_shift)
 
     def _at_rank(self, fn: Callable, *args: Array) -> Any:
         branches = [functools.partial(fn, rank) for rank in self.ranks]
         return jax.lax.switch(self.level, branches, *args)
 
-    def _padded(self, square: Float[Array, "k k"]) -> Float[Array, "top top"]:
-        return jnp.pad(square, (0, self.ranks[-1] - len(square)))
+    def _packed(self, square: Float[Array, "k k"]) -> Packed:
+        packed = jnp.zeros(self.ranks[-1] ** 2, square.dtype)
+        flat = jax.lax.optimization_barrier(square.T.ravel())
+        return jax.lax.dynamic_update_slice(packed, flat, (0,))
 
-    def _kernel(self, rank: int) -> Float[Array, "top top"]:
+    def _kernel(self, rank: int) -> Packed:
         """The lower block triangle of YYᵀ."""
-        rows = self.sketch.factor.reshape(-1, rank, len(self.scale))
-        blocks = [
-            jnp.sum(rows[:, start : start + _BLOCK], axis=0) * self.scale[None]
-            for start in range(0, rank, _BLOCK)
-        ]
+        rows = _folded(self.sketch.factor, rank)
+        # The barrier stops XLA from scaling a block again for each of its products.
+        blocks = jax.lax.optimization_barrier(
+            [rows[i : i + _BLOCK] * self.scale[None] for i in range(0, rank, _BLOCK)]
+        )
         strips = [
             jnp.concatenate([a @ b.T for b in blocks[: i + 1]], axis=1)
             for i, a in enumerate(blocks)
         ]
         strips = [jnp.pad(x, ((0, 0), (0, rank - x.shape[1]))) for x in strips]
-        return self._padded(jnp.concatenate(strips))
+        return self._packed(jnp.concatenate(strips))
 
     def _cholesky(self, rank: int, shift: Scalar) -> tuple[Array, Scalar]:
         eye = jnp.eye(rank, dtype=shift.dtype)
-        shifted = self.kernel[:rank, :rank] + shift * eye
+        shifted = _unpacked(self.kernel, rank) + shift * eye
         lower = jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
         # The sketch's signs serve as a probe of the trace of shift·(YYᵀ + shift·I)⁻¹.
         probe = jnp.resize(jnp.sign(self.sketch.signs.ravel()), rank)
         image = jsl.solve_triangular(lower, probe.astype(shift.dtype), lower=True)
-        return self._padded(lower), jnp.clip(1 - shift * jnp.mean(image**2), 0, 0.999)
+        return self._packed(lower), jnp.clip(1 - shift * jnp.mean(image**2), 0, 0.999)
 
     def factor(self, damping: Scalar) -> Factor:
         def attempt(carry: tuple) -> tuple:
@@ -171,7 +187,7 @@ class _Sketched(AbstractCurvature):
 
         def solve(rank: int, lower: Array, w: Array) -> Array:
             folded = jnp.sum(w.reshape(-1, rank), axis=0)
-            z = jsl.cho_solve((lower[:rank, :rank], True), folded)
+            z = jsl.cho_solve((_unpacked(lower, rank), True), folded)
             return jnp.tile(z, len(w) // rank)
 
         return self.scale * (self._at_rank(solve, factor.data, w) @ self.sketch.factor)

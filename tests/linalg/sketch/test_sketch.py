@@ -1,0 +1,183 @@
+"""The sketch against S times the dense Jacobian."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose
+
+import curvax as cx
+from examples import kovasznay, networks, reaction, wave
+
+KEY = jax.random.key(0)
+
+
+def dense_signs(sketch):
+    matrix = np.zeros((len(sketch.factor), sketch.signs.shape[1]))
+    for signs, buckets in zip(
+        *jax.device_get((sketch.signs, sketch.buckets)), strict=True
+    ):
+        matrix[buckets, np.arange(len(signs))] += signs
+    return matrix
+
+
+def check(fn, y, rank, diagonal=False):
+    """Compare with the dense answer, and return the sketch's kind."""
+
+    @eqx.filter_jit
+    def both(y):
+        flat, unravel = ravel_pytree(y)
+        dense = jax.jacrev(lambda v: ravel_pytree(fn(unravel(v)))[0])(flat)
+        jacobian = lx.linearise(lx.JacobianLinearOperator(lambda y, _: fn(y), y))
+        squares = ravel_pytree(cx.gram_diagonal(jacobian))[0] if diagonal else None
+        return dense, cx.row_sketch(jacobian, rank, key=KEY), squares
+
+    dense, sketch, squares = both(y)
+    assert sketch.factor.shape == (rank, dense.shape[1])
+    tolerance = 1e-12 * np.abs(dense).max()
+    assert_allclose(sketch.factor, dense_signs(sketch) @ dense, atol=tolerance)
+    assert_allclose(np.sum(sketch.signs**2, axis=0), 1)
+    if diagonal:
+        assert_allclose(squares, np.sum(dense**2, axis=0), rtol=1e-10, atol=tolerance)
+    return sketch.kind
+
+
+# Each maps points × features to the same shape, given a weight matrix and a bias.
+ROW_WISE = {
+    "layer": lambda h, w, b: jnp.tanh(h @ w + b[None]),
+    "transposed": lambda h, w, b: jnp.sin(w @ h.T).T,
+    "tied": lambda h, w, b: h @ w @ w.T + h @ w.T,
+    "gate": lambda h, w, b: h * b[None] / (2 + h**2),
+    "softmax": lambda h, w, b: jax.nn.softmax(h, axis=1),
+    "flattened": lambda h, w, b: jnp.sin(h.ravel()).reshape(h.shape),
+    "flattened across": lambda h, w, b: jnp.sin(h.T.ravel()).reshape(h.T.shape).T,
+    "restacked": lambda h, w, b: jnp.stack(jnp.unstack(h, axis=1)[::-1], axis=1),
+    "shifted": lambda h, w, b: jnp.pad(h[:, 1:], ((0, 0), (0, 1))) + h,
+    "indexed": lambda h, w, b: h[:, np.arange(len(b)) // 2] + h.at[:, 0].set(b[0]),
+    "running": lambda h, w, b: jnp.cumsum(h, axis=1),
+    "selected": lambda h, w, b: jnp.where(h > 0, h, b[None] * h**2),
+    "outer": lambda h, w, b: jnp.einsum("pi,pj,ij->pj", h, h, w),
+    "checkpointed": lambda h, w, b: jax.checkpoint(lambda h, w: jnp.sin(h @ w))(h, w),
+    "derivative": lambda h, w, b: jax.vmap(jax.grad(lambda x: jnp.sin(x @ w) @ b))(h),
+    "halves": lambda h, w, b: jnp.concatenate([h[2:] @ w, jnp.sin(h[:2])]),
+    "reversed": lambda h, w, b: h[::-1] @ w,
+}
+MIXING = {
+    "centred": lambda h, w, b: h - jnp.mean(h, axis=0, keepdims=True),
+    "rolled": lambda h, w, b: h + jnp.roll(h, 1, axis=0),
+    "mirrored": lambda h, w, b: h * h[::-1],
+    "first point": lambda h, w, b: h * h[:1],
+    "attention": lambda h, w, b: jnp.tanh(h @ h.T) @ h,
+    "summed": lambda h, w, b: jnp.cumsum(h, axis=0),
+    "gathered": lambda h, w, b: h[np.arange(len(h)) // 2],
+    "scrambled": lambda h, w, b: h.T.reshape(h.shape) + h,
+    "scanned": lambda h, w, b: jax.lax.scan(lambda c, x: (c @ w + x, c), b, h)[1],
+    "branched": lambda h, w, b: jax.lax.cond(b[0] > 0, jnp.sin, lambda h: h @ w, h),
+    "transformed": lambda h, w, b: jnp.fft.irfft(jnp.fft.rfft(h, axis=0), len(h), 0),
+}
+LAYERS = ROW_WISE | MIXING
+ENDINGS = {
+    "whole": lambda h, g, b: h,
+    "columns": lambda h, g, b: {"a": h[:, 0], "b": h[:, 1:], "c": g},
+    "joined": lambda h, g, b: jnp.concatenate([h.ravel(), g.T.ravel(), b]) / 3,
+    "twice": lambda h, g, b: (h, h**2, h[:2] - h[-2:]),
+    "scalars": lambda h, g, b: (h[0, 0], jnp.sum(g), h),
+    "product": lambda h, g, b: h @ g.T,
+    "strided": lambda h, g, b: (h[::2], g[1::3], h[:0]),
+}
+
+
+def composed(layers, ending, points, features):
+    rng = np.random.default_rng(0)
+    x, z = rng.normal(size=(2, points, features))
+    y = rng.normal(size=(features, features)) / 2, rng.normal(size=features)
+
+    def fn(y):
+        h = ROW_WISE["layer"](x, *y)
+        for name in layers:
+            h = LAYERS[name](h, *y)
+        return ENDINGS[ending](h, ROW_WISE["layer"](z, *y), y[1])
+
+    return fn, y
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.sampled_from(sorted(LAYERS)), min_size=1, max_size=4),
+    st.sampled_from(sorted(ENDINGS)),
+    st.sampled_from([(4, 4), (3, 6), (6, 3), (70, 2)]),
+    st.sampled_from([1, 4, 7, 30]),
+)
+def test_sketch_is_signs_times_jacobian(layers, ending, shape, rank):
+    check(*composed(layers, ending, *shape), rank)
+
+
+@pytest.mark.parametrize("ending", ["columns", "joined", "twice"])
+def test_row_wise_operations_keep_the_batch(ending):
+    assert check(*composed(ROW_WISE, ending, 24, 3), 8, ending == "joined") == "batched"
+
+
+def test_every_mixing_operation_is_exact_and_falls_back():
+    assert check(*composed(MIXING, "whole", 9, 3), 4, diagonal=True) != "batched"
+
+
+@pytest.mark.parametrize("mixing", ["summed", "rolled"])
+def test_only_the_mixing_term_falls_back(mixing):
+    small, y = composed([mixing], "whole", 80, 3)
+    large, _ = composed(["layer", "layer"], "whole", 400, 3)
+    assert check(lambda y: (small(y), large(y)), y, 8) == "partial"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: kovasznay.problem(KEY, 4),
+        lambda: kovasznay.problem(KEY, 4, networks.nested_laplacian),
+        lambda: reaction.problem(KEY),
+        lambda: wave.problem(KEY),
+    ],
+    ids=["forward", "nested", "equinox", "grad"],
+)
+def test_physics_informed_residuals_are_batched(make):
+    residuals, params, args, _ = make()
+    args = jax.tree.map(lambda x: x[:20], args)
+    assert check(lambda y: residuals(y, args), params, 16) == "batched"
+
+
+def test_buckets_are_even_and_the_sketch_is_unbiased():
+    matrix = np.random.default_rng(0).normal(size=(12, 3))
+    operator = lx.MatrixLinearOperator(jnp.asarray(matrix))
+    keys = jax.random.split(KEY, 4000)
+    sketches = jax.vmap(lambda key: cx.row_sketch(operator, 4, key=key))(keys)
+    assert np.all(np.sort(sketches.buckets[:, 0]) == np.repeat(np.arange(4), 3))
+    mean = np.mean(sketches.factor.mT @ sketches.factor, axis=0)
+    assert_allclose(mean, matrix.T @ matrix, atol=0.4)
+
+
+def test_any_operator_in_float32_and_under_grad():
+    weights = jnp.arange(1, 7, dtype="float32")
+
+    def sketch(weights):
+        return cx.row_sketch(2 * lx.DiagonalLinearOperator(weights), 3, key=KEY)
+
+    drawn = sketch(weights)
+    assert drawn.factor.dtype == jnp.float32
+    assert_allclose(drawn.apply(weights), dense_signs(drawn) @ np.asarray(weights))
+    assert_allclose(
+        jax.grad(lambda w: jnp.sum(sketch(w).factor ** 2))(weights), 8 * weights
+    )
+
+
+def test_bad_input_names_the_cause():
+    operator = lx.IdentityLinearOperator(jax.ShapeDtypeStruct((10**6,), "float64"))
+    with pytest.raises(ValueError, match="74.5 GiB"):
+        cx.row_sketch(operator, 10**4, key=KEY)
+    with pytest.raises(ValueError, match="rank"):
+        cx.row_sketch(operator, 0, key=KEY)
+    with pytest.raises(TypeError, match="lineax operator"):
+        cx.row_sketch(jnp.eye(2), 1, key=KEY)

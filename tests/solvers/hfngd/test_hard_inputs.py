@@ -1,0 +1,157 @@
+"""Small problems that break other solvers, with the default settings."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix as optx
+import pytest
+from numpy.testing import assert_allclose
+
+import curvax as cx
+
+
+def solve(residual, start, solver=None, **kwargs):
+    solver = solver or cx.HFNGD()
+    return optx.least_squares(lambda y, _: residual(y), solver, start, **kwargs)
+
+
+# One unknown takes the dense path; forty copies of it take the sketch.
+sizes = pytest.mark.parametrize("size", [1, 40])
+
+
+@sizes
+def test_a_trial_outside_the_domain_is_rejected(size):
+    solution = solve(lambda x: jnp.log(x) + 5, jnp.full(size, 0.5))
+    assert_allclose(solution.value, np.exp(-5), rtol=1e-9)
+
+
+@sizes
+def test_neither_the_start_nor_the_units_matter(size):
+    def residual(x, factor):
+        return factor * (x - 7)
+
+    for start, factor in [(1e-12, 1.0), (0.0, 1.0), (1.0, 1e-12), (1.0, 1e12)]:
+        y, args = jnp.full(size, start), jnp.array(factor)
+        solution = optx.least_squares(residual, cx.HFNGD(), y, args)
+        assert_allclose(solution.value, 7, rtol=1e-9)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_tolerance_below_rounding_stops_and_keeps_float32(x64):
+    with jax.enable_x64(x64):
+        t, y = jnp.arange(5, dtype="float32"), jnp.array([1, 3, 2, 5, 4], "float32")
+        solution = solve(
+            lambda p: 1000 * (p[0] + p[1] * t - y),
+            jnp.zeros(2, "float32"),
+            cx.HFNGD(rtol=1e-12, atol=1e-12),
+            max_steps=20,
+        )
+    assert solution.value.dtype == jnp.float32
+    assert_allclose(solution.value, [1.4, 0.8], rtol=1e-5)
+
+
+@sizes
+def test_a_function_with_only_a_reverse_rule(size):
+    cube = jax.custom_vjp(lambda x: x**3)
+    cube.defvjp(lambda x: (x**3, x), lambda x, g: (3 * x**2 * g,))
+    assert_allclose(solve(lambda x: cube(x) - 8, jnp.ones(size)).value, 2, rtol=1e-9)
+
+
+def test_pytrees_come_back_whole():
+    target = jnp.arange(6.0).reshape(2, 3)
+    solution = solve(
+        lambda p: (p["a"] - 2, p["a"] * p["m"] - target),
+        {"a": 1, "m": jnp.ones((2, 3))},
+    )
+    assert_allclose(solution.value["a"], 2)
+    assert_allclose(solution.value["m"], target / 2, atol=1e-9)
+
+
+@pytest.mark.parametrize("size", [2, 40])
+def test_one_residual_gives_the_shortest_step(size):
+    solution = solve(lambda p: jnp.sum(p) - size, jnp.zeros(size))
+    assert_allclose(solution.value, 1, rtol=1e-6)
+
+
+@sizes
+def test_a_start_at_the_solution_stops_at_once(size):
+    solution = solve(lambda x: x - 7, jnp.full(size, 7.0))
+    assert_allclose(solution.value, 7, rtol=0)
+    assert solution.stats["num_steps"] <= 1
+
+
+@sizes
+def test_nan_in_the_data_is_a_named_failure(size):
+    data = jnp.ones(size).at[0].set(jnp.nan)
+    solution = solve(lambda x: x - data, jnp.zeros(size), throw=False)
+    assert solution.result == optx.RESULTS.nonfinite
+    assert_allclose(solution.value, 0)
+
+
+@sizes
+def test_a_wall_of_nan_is_a_stall_that_keeps_the_last_good_iterate(size):
+    def residual(x):
+        return jnp.where(x < 1, x - 2, jnp.nan)
+
+    solution = solve(residual, jnp.zeros(size), throw=False, max_steps=1000)
+    assert solution.result == optx.RESULTS.stagnation
+    assert np.all(solution.value < 1)
+    assert np.max(solution.value) > 0.99
+
+
+@sizes
+def test_a_wrong_derivative_is_a_stall(size):
+    def residual(x):
+        return 2 * jax.lax.stop_gradient(x) - x - 3
+
+    solution = solve(residual, jnp.ones(size), throw=False)
+    assert solution.result == optx.RESULTS.stagnation
+
+
+@sizes
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_minimum_where_the_jacobian_vanishes(size, offset):
+    solution = solve(lambda x: x**2 + offset, jnp.linspace(1, 2, size))
+    assert_allclose(solution.value, 0, atol=1e-6)
+
+
+@sizes
+def test_a_far_start_does_not_pass_for_convergence(size):
+    solution = solve(lambda x: jnp.exp(x) - 2, jnp.full(size, 60.0))
+    assert_allclose(solution.value, np.log(2), rtol=1e-9)
+
+
+@pytest.mark.parametrize("size", [8, 60])
+def test_unknowns_in_wildly_different_units(size):
+    rng = np.random.default_rng(0)
+    matrix, data = rng.normal(size=(300, size)), rng.normal(size=300)
+    units = np.logspace(-9, 9, size)
+    solution = solve(lambda p: matrix @ (units * p) - data, jnp.zeros(size))
+    expected = np.linalg.lstsq(matrix, data)[0]
+    assert_allclose(units * solution.value, expected, atol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore:Complex support")
+def test_complex_unknowns_are_refused():
+    with pytest.raises(TypeError, match="complex"):
+        solve(lambda x: x - 1j, jnp.array(1 + 0j))
+
+
+def init(fn, y, solver=None):
+    return (solver or cx.HFNGD()).init(fn, y, None, {}, None, None, frozenset())
+
+
+def test_bad_input_by_hand_names_the_cause():
+    with pytest.raises(ValueError, match="not finite"):
+        init(lambda y, _: (jnp.log(y), None), jnp.array(-1.0))
+    with pytest.raises(TypeError, match="partition"):
+        init(lambda y, _: (1.0, None), eqx.nn.MLP(1, 1, 2, 1, key=jax.random.key(0)))
+    with pytest.raises(TypeError, match="aux"):
+        init(lambda y, _: y, jnp.ones(2))
+    with pytest.raises(ValueError, match="needs 192,000 bytes"):
+        init(lambda y, _: (y, None), jnp.ones(1000), cx.HFNGD(memory=1000))
+    with pytest.raises(ValueError, match="rtol"):
+        cx.HFNGD(rtol=-1)
+    with pytest.raises(TypeError, match="policy"):
+        cx.HFNGD(policy="sketch")
