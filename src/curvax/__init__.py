@@ -1,5 +1,7 @@
 """Matrix-free curvature operators and Gauss-Newton solvers in JAX."""
 
+from ._conveniences.plots import plot_convergence as plot_convergence
+from ._conveniences.plots import plot_spectrum as plot_spectrum
 from ._linalg.eigen import *  # noqa: F403
 from ._linalg.pcg import PCG as PCG
 from ._linalg.sketch.sketch import RowSketch as RowSketch

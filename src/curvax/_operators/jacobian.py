@@ -20,7 +20,8 @@ class Linear(NamedTuple):
     reverse_only: bool  # Whether `push` is the transpose of a custom reverse rule.
 
     def jacobian(self) -> lx.AbstractLinearOperator:
-        return lx.FunctionLinearOperator(self.push, self.inputs)
+        # Equinox warns of a jitted function that is held as an attribute.
+        return lx.FunctionLinearOperator(lambda v: self.push(v), self.inputs)
 
 
 def _has_reverse_rule(jaxpr: Any) -> bool:
