@@ -115,17 +115,18 @@ def estimate_density(
     """The density of the eigenvalues, each spread into a Gaussian; it integrates to 1.
 
     `width` is the Gaussians' standard deviation. The default is 1.5/`num_steps` of the
-    spectrum's range, about the finest that the quadrature resolves. The default `points`
-    cover the spectrum. It costs (`num_probes` + 1)·`num_steps` products.
+    spectrum's range, about the finest that the quadrature resolves. The default
+    `points` cover the spectrum. It costs (`num_probes` + 1)·`num_steps` products.
     """
     operator, probes = _checked(operator, key, num_probes, num_steps)
     dtype = dtype_of(operator.in_structure())
+    grid = spread = None
     if points is not None:
-        points = real_arrays(jnp.asarray(points), "points").astype(dtype)
+        grid = real_arrays(jnp.asarray(points), "points").astype(dtype)
     if width is not None:
-        width = checked_damping(width, dtype, "width")
-        width = error_if(width, width == 0, "`width` is 0. Pass a number > 0.")
-    return _density(operator, probes, points, width)
+        spread = checked_damping(width, dtype, "width")
+        spread = error_if(spread, spread == 0, "`width` is 0. Pass a number > 0.")
+    return _density(operator, probes, grid, spread)
 
 
 def _checked(
@@ -185,12 +186,12 @@ def _damped(
     f: Function, damping: ArrayLike, operator: lx.AbstractLinearOperator, probes: Probes
 ) -> Estimate:
     damping = jnp.asarray(damping, dtype_of(operator.in_structure()))
-    damping = error_if(
+    dampings = error_if(
         damping,
         ~jnp.all((damping >= 0) & jnp.isfinite(damping)),
         "`damping` is negative or not finite. Pass numbers ≥ 0.",
     )
-    estimate, indefinite = _positive_trace(f, damping, operator, probes)
+    estimate, indefinite = _positive_trace(f, dampings, operator, probes)
     return error_if(
         estimate,
         indefinite,

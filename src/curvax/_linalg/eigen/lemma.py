@@ -38,7 +38,7 @@ def predict_pcg(
 
     **Arguments:**
 
-    - `eigenvalues`: at least the top k + 1 of the positive semidefinite G, in any order.
+    - `eigenvalues`: the top k + 1 or more of the positive semidefinite G.
     - `rank`, `damping`: k ≥ 1 and μ > 0.
     - `rtol`: the factor by which the error or the residual is to fall.
     - `smallest`: λₙ, or a lower bound, which makes the prediction an upper bound.

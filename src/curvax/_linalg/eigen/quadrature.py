@@ -56,8 +56,10 @@ class Rule(NamedTuple):
     weights: Float[Array, "*probes m"]
 
     def __call__(self, f: Function, parameters: PyTree) -> Float[Array, "..."]:
-        values = jax.vmap(f, (0, None))(self.nodes, parameters)
-        return jnp.tensordot(self.weights, values, 1)
+        def term(node: Array, weight: Array) -> Array:
+            return weight * jnp.where(weight == 0, 0, f(node, parameters))  # f may be ∞
+
+        return jnp.sum(jax.vmap(term)(self.nodes, self.weights), axis=0)
 
 
 class Runs(NamedTuple):

@@ -117,6 +117,7 @@ class Policy:
         better = self._survey(count, plan, ritz)
         refilter = plan.surveying & (count == self.survey_at) & ~converged
         refilter &= better.degree >= xp.maximum(2 * plan.filter.degree, 5)
+        refilter &= self._is_spread(order, ritz)
         full = count + b > m
         narrow = full & plan.filter.active & (ritz.values[k] <= 1) & ~converged
 
@@ -223,7 +224,7 @@ class Policy:
         return xp.where(plan.surveying, xp.minimum(end, self.survey_at), end)
 
     def _ritz(self, order: Order) -> _Ritz:
-        xp, k, count = self.xp, self.k, order.end
+        k, count = self.k, order.end
         values, rotation = leading_eigh(order.projection[:, : self.m], count)
         coupling = rotation @ order.projection[:, count + self._range(self.b)]
         residual_norms = self._norms(coupling)
@@ -256,7 +257,10 @@ class Policy:
         goal = self.tolerance(scale, floor=2) / 2
         shares = xp.where(ritz.bounds == 0, 0, ritz.bounds / goal)
         # Only a random start is sure to have met every eigenvector.
-        complete = (plan.seen == self.b) & (not self.warm)
+        # A warm one has had its noise amplified all the while, so it is enough that
+        # the pair which grew from that stands clear.
+        clear = 100 * ritz.residual_norms[k] <= ritz.values[k - 1] - ritz.values[k]
+        complete = (plan.seen == self.b) & (clear | (not self.warm))
         complete |= nothing_hidden(ritz.values, ritz.residual_norms, k, self.n)
         # The residuals meet the goal together, so that it still holds if copies that
         # are found later mix with these vectors.
@@ -290,7 +294,20 @@ class Policy:
             values[0] + ritz.residual_norms[0],
         ]
         lower, cut, upper = plan.filter.invert(xp.stack(points))
+        if self.warm:  # Its mass ends at pair k, and the filter needs room below that.
+            cut = cut - (upper - cut) / 2
         return filter_for(lower - 0.02 * (upper - lower), cut, upper)
+
+    def _is_spread(self, order: Order, ritz: _Ritz) -> Bool[Array, ""]:
+        """Whether the spectrum fills its range, as a filter has to assume.
+
+        If it does, Lanczos's couplings tend to a quarter of the range. Smaller ones
+        mean gaps or outliers, which the recurrence exploits and a filter cannot.
+        """
+        xp, end = self.xp, self.survey_at
+        couplings = xp.diagonal(order.projection, self.b)[2 * end // 3 : end]
+        typical = xp.exp(xp.mean(xp.log(xp.abs(couplings))))
+        return typical >= 0.1 * (ritz.values[0] - ritz.values[end - 1])
 
     def _range(self, count: int) -> Int[Array, " count"]:
         return self.xp.arange(count, dtype=np.int32)

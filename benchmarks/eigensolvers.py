@@ -1,0 +1,248 @@
+"""Lanczos against other eigensolvers: `python -m benchmarks.eigensolvers speed`.
+
+`speed` finds the top k pairs to ‖Av − λv‖ ≤ 1e-8·λ₁, each run in a new process.
+`memory` reports what Lanczos allocates, in multiples of k × n.
+"""
+
+import argparse
+import multiprocessing
+import time
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import scipy.linalg  # noqa: F401  JAX would import it during the first timed call.
+from jax.flatten_util import ravel_pytree
+
+import curvax as cx
+from examples import kovasznay
+
+jax.config.update("jax_enable_x64", True)
+
+TOLERANCE = 1e-8
+PATIENCE = 4  # A peer is stopped at this multiple of the best time.
+
+
+def gauss_newton(width):
+    problem = kovasznay.problem(jax.random.key(0), width=width)
+    return cx.GaussNewtonLinearOperator(problem.residuals, problem.params, problem.args)
+
+
+def stencil(side):
+    """The five-point Laplacian on a square, most of whose eigenvalues are double."""
+
+    def laplacian(u):
+        p = jnp.pad(u, 1)
+        return 4 * u - p[2:, 1:-1] - p[:-2, 1:-1] - p[1:-1, 2:] - p[1:-1, :-2]
+
+    grid = jax.ShapeDtypeStruct((side, side), jnp.float64)
+    return lx.FunctionLinearOperator(laplacian, grid, lx.positive_semidefinite_tag)
+
+
+# Each with its default size, and the fewest steps beyond k worth trying unrestarted.
+PROBLEMS = {"kovasznay": (gauss_newton, 50, 4), "stencil": (stencil, 256, 512)}
+
+
+def flat(operator):
+    zeros = jax.tree.map(jnp.zeros_like, operator.in_structure())
+    _, unravel = ravel_pytree(zeros)
+    return lambda v: ravel_pytree(operator.mv(unravel(v)))[0]
+
+
+@eqx.filter_jit
+def times(operator, columns):
+    return jax.lax.map(flat(operator), columns.T).T
+
+
+def random(*shape):
+    return np.random.default_rng(0).normal(size=shape)
+
+
+# Each solver imports what it needs and returns the call to time. The peers test each
+# residual against its own eigenvalue, which is stricter than is asked here, so those
+# with a test are told λ₁ and work on A + λ₁I.
+
+
+def curvax_lanczos(operator, k, top, setting):
+    key = jax.random.key(0)
+
+    def run():
+        solution = cx.Lanczos(rtol=TOLERANCE)(operator, k, key=key)
+        return solution.eigenvalues, solution.eigenvectors
+
+    return run
+
+
+def scipy_eigsh(operator, k, top, basis):
+    from scipy.sparse import diags_array, eye_array, kronsum
+    from scipy.sparse.linalg import LinearOperator, eigsh
+
+    n = operator.in_size()
+    if isinstance(operator, cx.GaussNewtonLinearOperator):
+        mv = eqx.filter_jit(lambda operator, v: flat(operator)(v) + top * v)
+        shifted = LinearOperator((n, n), lambda v: mv(operator, v), dtype=float)
+    else:
+        shape = operator.in_structure().shape
+        line = diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=shape)
+        shifted = (kronsum(line, line) + top * eye_array(n)).todia()
+
+    def run():
+        options = {"ncv": basis, "tol": TOLERANCE / 2, "v0": random(n)}
+        values, vectors = eigsh(shifted, k, which="LA", **options)
+        return values - top, vectors
+
+    return run
+
+
+def jax_lobpcg(operator, k, top, setting):
+    from jax.experimental.sparse.linalg import lobpcg_standard
+
+    n = operator.in_size()
+
+    @eqx.filter_jit
+    def solve(operator, start):
+        # Its test is ‖r‖ < tol·10·n·(λ + ‖Av‖), and each term is at most 2λ₁.
+        shifted = lambda x: times(operator, x) + top * x  # noqa: E731
+        values, vectors, _ = lobpcg_standard(shifted, start, 10**5, TOLERANCE / 40 / n)
+        return values - top, vectors
+
+    return lambda: solve(operator, random(n, k))
+
+
+def matfree_lanczos(operator, k, top, steps):
+    from matfree import decomp, eig
+
+    @eqx.filter_jit
+    def solve(operator, start):
+        eigh = eig.eigh_partial(decomp.tridiag_sym(steps, reortho="full"))
+        values, rows = eigh(flat(operator), start)
+        return values[-k:], rows[-k:].T
+
+    return lambda: solve(operator, random(operator.in_size()))
+
+
+def cola_lanczos(operator, k, top, steps):
+    import cola
+
+    n = operator.in_size()
+
+    @eqx.filter_jit
+    def solve(operator, start):
+        matrix = cola.ops.LinearOperator(
+            jnp.float64, (n, n), matmat=lambda x: times(operator, x)
+        )
+        method = cola.Lanczos(start_vector=start, max_iters=steps, tol=0.0)
+        values, vectors = cola.eig(cola.SelfAdjoint(matrix), k, "LM", method)
+        return values, vectors.to_dense()
+
+    return lambda: solve(operator, random(n))
+
+
+def measure(pipe, solver, problem, size, k, top, setting):
+    """In a new process: time one call, then check its answer."""
+    operator = jax.block_until_ready(PROBLEMS[problem][0](size))
+    run, spans = solver(operator, k, top, setting), []
+    jax.monitoring.register_event_time_span_listener(
+        lambda event, begin, end, **_: "compile" in event and spans.append((begin, end))
+    )
+    pipe.send("started")
+    begin = time.perf_counter()
+    values, vectors = jax.block_until_ready(run())
+    seconds = time.perf_counter() - begin
+    compiling, reached = 0.0, 0.0
+    for begin, end in sorted(spans):  # Traces nest, so take the union.
+        compiling += max(end - max(begin, reached), 0)
+        reached = max(reached, end)
+    pipe.send((seconds, compiling))
+
+    values = np.asarray(values)
+    vectors = np.concatenate([x.reshape(-1, k) for x in jax.tree.leaves(vectors)])
+    residuals = np.linalg.norm(times(operator, vectors) - vectors * values, axis=0)
+    sound = residuals.max() <= TOLERANCE * values.max()
+    sound &= np.abs(vectors.T @ vectors - np.eye(k)).max() <= TOLERANCE
+    pipe.send((bool(sound), np.sort(values)[::-1]))
+
+
+def attempt(limit, *job):
+    """(seconds, seconds compiling, soundness, eigenvalues), or None if stopped."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=measure, args=(theirs, *job))
+    process.start()
+    theirs.close()
+    ours.recv()
+    outcome = (*ours.recv(), *ours.recv()) if ours.poll(limit) else None
+    process.kill()
+    process.join()
+    return outcome
+
+
+def speed(problem, size, k):
+    def report(name, setting, text):
+        label = f"{name} ({setting} vectors)" if setting else name
+        print(f"{problem} {size}, k = {k}: {label:34} {text}", flush=True)
+
+    def timing(seconds, compiling):
+        return f"{seconds:6.2f} s, or {seconds - compiling:6.2f} s without compilation"
+
+    *best, sound, ours = attempt(None, curvax_lanczos, problem, size, k, None, None)
+    report("curvax", None, timing(*best) if sound else "wrong")
+    if problem == "stencil":
+        line = 2 - 2 * np.cos(np.pi * np.arange(1, size + 1) / (size + 1))
+        exact = np.sort(np.add.outer(line, line), axis=None)[::-1][:k]
+        assert np.abs(ours - exact).max() <= TOLERANCE * exact[0]
+
+    # matfree and CoLA have no test of convergence. They get the fewest steps that
+    # suffice, to a factor of two, and are not charged for the runs that failed.
+    ladder = [k + PROBLEMS[problem][2] * 2**i for i in range(8)]
+    bases = sorted({2 * k + 1, max(2 * k + 1, 40)})
+    peers = [(scipy_eigsh, [basis]) for basis in bases] + [(jax_lobpcg, [None])]
+    peers += [(matfree_lanczos, ladder), (cola_lanczos, ladder)]
+    limit = PATIENCE * best[0]
+    for solver, settings in peers:
+        for setting in settings:
+            outcome = attempt(limit, solver, problem, size, k, ours[0], setting)
+            if outcome is None:
+                text = f"stopped at {limit:.0f} s"
+                break
+            *seconds, sound, values = outcome
+            # Ritz values are lower bounds, so whoever has lower ones missed a pair.
+            assert not sound or np.max(values - ours) <= TOLERANCE * ours[0]
+            if sound and np.max(ours - values) <= TOLERANCE * ours[0]:
+                text = timing(*seconds)
+                break
+            text = f"wrong after {seconds[0]:.2f} s"
+        report(solver.__name__, setting, text)
+
+
+def memory(problem, size, k):
+    """XLA's whole allocation for a solve, which no number of restarts can change."""
+    operator = PROBLEMS[problem][0](size)
+    arrays, rest = eqx.partition(operator, eqx.is_array)
+
+    def solve(arrays, key):
+        return cx.Lanczos(rtol=TOLERANCE)(eqx.combine(arrays, rest), k, key=key)
+
+    usage = jax.jit(solve).lower(arrays, jax.random.key(0)).compile().memory_analysis()
+    total = usage.temp_size_in_bytes + usage.output_size_in_bytes
+    multiple = total / (8 * k * operator.in_size())
+    print(
+        f"{problem} {size}, k = {k}: {total / 2**20:.0f} MiB = {multiple:.1f} × k × n"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", choices=["speed", "memory"])
+    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS)
+    parser.add_argument(
+        "--size", type=int, help="the network's width or the grid's side"
+    )
+    parser.add_argument("-k", nargs="+", type=int, default=[10, 50, 250])
+    options = parser.parse_args()
+    for name in options.problems:
+        for count in options.k:
+            task = speed if options.measure == "speed" else memory
+            task(name, options.size or PROBLEMS[name][1], count)
