@@ -18,8 +18,9 @@ def orient(
     count = min(neurons, _FLIPS)
     combinations = (np.arange(2**count)[:, None] >> np.arange(count)) % 2
     combinations = jnp.asarray(combinations, planes.dtype)
-    turn = (jnp.arange(len(planes)) + 7 * step) % neurons
-    eligible = (turn[None] == jnp.arange(count)[:, None]) & active[None]
+    slots = np.arange(len(planes), dtype=np.int32)
+    turn = (slots + 7 * step) % neurons
+    eligible = (turn[None] == slots[:count, None]) & active[None]
     terms = coefficients[:, None] * planes
     eligible = eligible.astype(planes.dtype)
     rests = affine[None] + combinations @ (eligible @ terms)

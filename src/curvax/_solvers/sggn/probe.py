@@ -45,4 +45,6 @@ def check_residual_function(
     difference = found.astype(expected.dtype) - expected
     differs, largest = jnp.max(jnp.abs(jnp.stack([difference, expected])), axis=1)
     slack = float(jnp.finfo(dtype).eps) ** 0.5
-    return error_if(value, differs > slack * largest, _MESSAGE)
+    # Non-finite samples are another fault, which the solver reports as its result.
+    wrong = jnp.isfinite(largest) & ~(differs <= slack * largest)
+    return error_if(value, wrong, _MESSAGE)

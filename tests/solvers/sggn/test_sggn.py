@@ -1,0 +1,278 @@
+"""The default solver. Tests share shapes where they can, since compilation dominates."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import optimistix as optx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import curvax as cx
+from examples.shallow_targets import TARGETS
+from examples.shallow_training import train
+
+NEURONS, POINTS = 6, 300
+both = pytest.mark.parametrize("dimension", [1, 2])
+
+
+def solve(start, samples, solver=None, **options):
+    solver = cx.SgGN() if solver is None else solver
+    return optx.least_squares(cx.shallow_residuals, solver, start, samples, **options)
+
+
+def predict(network, points):
+    w, b, c, c0 = (np.asarray(x, np.float64) for x in jax.tree.leaves(network))
+    return np.maximum(np.asarray(points) @ w.T + b, 0) @ c + c0
+
+
+def error(network, samples):
+    errors = predict(network, samples.points) - np.asarray(samples.values)
+    return np.asarray(samples.weights, np.float64) @ errors**2
+
+
+def teacher(seed, dimension, neurons=NEURONS - 1):
+    rng = np.random.default_rng(seed)
+    w = rng.normal(size=(neurons, dimension))
+    w /= np.linalg.norm(w, axis=1, keepdims=True)
+    b = rng.permutation(np.linspace(-0.6, 0.6, neurons))
+    c = rng.choice([-1, 1], neurons) * rng.uniform(0.5, 1.5, neurons)
+    x = rng.uniform(-1, 1, (POINTS, dimension))
+    return x, np.maximum(x @ w.T + b, 0) @ c + 0.5
+
+
+def uniform(dimension, neurons=NEURONS, **options):
+    return cx.ShallowReLU.uniform([-1] * dimension, [1] * dimension, neurons, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "goal", "iterations"),
+    [
+        ("ten_jumps", 1e-20, 50),
+        ("band", 1e-20, 70),
+        ("five_planes_horizontal", 1e-25, 50),
+        ("five_planes_vertical", 1e-25, 50),
+        ("three_spikes", 2e-4, 256),
+    ],
+)
+def test_the_targets(name, goal, iterations):
+    start, samples = TARGETS[name]()
+    solution = solve(start, samples)
+    assert error(solution.value, samples) <= goal
+    assert solution.stats["num_steps"] <= iterations
+    assert solution.stats["loss"] == pytest.approx(
+        error(solution.value, samples), rel=1e-9, abs=1e-24
+    )
+    np.testing.assert_allclose(np.linalg.norm(solution.value.weights, axis=1), 1)
+
+
+@both
+@pytest.mark.parametrize("spare", [0, 1])
+@given(seed=st.integers(0, 2**31))
+def test_teachers_of_any_orientation_are_recovered(dimension, spare, seed):
+    samples = cx.Samples(*teacher(seed, dimension, NEURONS - spare))
+    assert error(solve(uniform(dimension), samples).value, samples) < 1e-20
+
+
+@given(seed=st.integers(0, 2**31))
+def test_steps_on_unsorted_repeated_points(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.integers(-100, 100, POINTS) / 100
+    values = rng.normal(size=3)[np.searchsorted(np.sort(rng.uniform(-1, 1, 2)), x)]
+    samples = cx.Samples(x, values)
+    assert error(solve(uniform(1), samples).value, samples) < 1e-20
+
+
+@both
+@pytest.mark.parametrize(
+    ("stretch", "shift", "gain", "level"),
+    [(1e-100, 0, 1e100, 0), (1e100, 0, 1e-100, 0), (1, 1e6, 1, 0), (1e-3, -5, 1, 1e6)],
+)
+def test_units_and_offsets_do_not_matter(dimension, stretch, shift, gain, level):
+    x, values = teacher(0, dimension)
+    stretch = stretch * np.array([1, 1e4])[:dimension]
+    start = cx.ShallowReLU.uniform(shift - stretch, shift + stretch, NEURONS)
+    points = x * stretch + shift
+    network = solve(start, cx.Samples(points, gain * values + level)).value
+    np.testing.assert_allclose(
+        (predict(network, points) - level) / gain, values, atol=1e-8
+    )
+
+
+@both
+def test_an_inexact_fit_does_not_depend_on_binary_units(dimension):
+    x, _ = teacher(0, dimension)
+    values, corner = np.sin(3 * x.sum(axis=1)), np.full(dimension, 2.0**-30)
+    plain = solve(uniform(dimension), cx.Samples(x, values)).value
+    samples = cx.Samples(x * corner, values * 2**40, np.full(POINTS, 16 / POINTS))
+    scaled = solve(cx.ShallowReLU.uniform(-corner, corner, NEURONS), samples).value
+    np.testing.assert_allclose(predict(scaled, x * corner) / 2**40, predict(plain, x))
+
+
+@both
+def test_samples_without_weight_are_ignored(dimension):
+    x, values = teacher(1, dimension)
+    x[:5], values[:50] = 1e12, 1e30
+    samples = cx.Samples(
+        x, values, np.where(np.arange(POINTS) < 50, 0, np.abs(x[:, 0]))
+    )
+    assert error(solve(uniform(dimension), samples).value, samples) < 1e-20
+
+
+@both
+@pytest.mark.parametrize(
+    ("weight", "bias", "coefficient"),
+    [(1, -50, 1), (1, 50, 1), (1, 0, 1), (0, 1, 1), (0, 0, 0), (1, 0, 1e200)],
+    ids=["dead", "always on", "coincident", "flat", "zero", "huge"],
+)
+def test_degenerate_starts(dimension, weight, bias, coefficient):
+    ones = np.ones(NEURONS)
+    weights = np.full((NEURONS, dimension), float(weight))
+    start = cx.ShallowReLU(weights, bias * ones, coefficient * ones)
+    samples = cx.Samples(*teacher(2, dimension))
+    assert error(solve(start, samples).value, samples) < 1e-20
+
+
+@both
+@pytest.mark.parametrize("level", [0.0, 3.7, -1e-30])
+def test_a_constant_target(dimension, level):
+    x, _ = teacher(0, dimension)
+    start = eqx.tree_at(lambda n: n.coefficients, uniform(dimension), jnp.ones(NEURONS))
+    network = solve(start, cx.Samples(x, np.full(POINTS, level))).value
+    np.testing.assert_allclose(predict(network, x / 2), level, rtol=1e-12)
+
+
+@both
+def test_points_that_fill_no_box(dimension):
+    x, values = teacher(0, dimension)
+    same = solve(uniform(dimension), cx.Samples(np.full_like(x, 0.25), values)).value
+    assert same(np.full(dimension, 0.25)) == pytest.approx(values.mean())
+    samples = cx.Samples(np.repeat(x[:, :1], dimension, 1), np.abs(x[:, 0]))
+    assert error(solve(uniform(dimension), samples).value, samples) < 1e-20
+
+
+@both
+def test_more_neurons_than_points(dimension):
+    samples = cx.Samples(teacher(0, dimension)[0][:4], [1, -2, 0.5, 3])
+    assert error(solve(uniform(dimension, 70), samples).value, samples) < 1e-20
+
+
+@both
+def test_by_hand_the_loss_never_rises(dimension):
+    x, values = teacher(3, dimension)
+    noise = 0.1 * np.random.default_rng(0).normal(size=POINTS)
+    _, losses = train(cx.SgGN(), uniform(dimension), cx.Samples(x, values + noise), 256)
+    assert np.all(np.diff(losses) <= 0)
+    assert losses[-1] < np.mean(noise**2)
+    # The stopping rule: the last thirty iterations gained less than 1%.
+    assert len(losses) < 256
+    assert losses[-1] > 0.99 * losses[-31]
+
+
+@both
+def test_float32_under_jit_and_vmap(dimension):
+    def one(x, values):
+        return solve(uniform(dimension, dtype=jnp.float32), cx.Samples(x, values)).value
+
+    x, values = zip(*(teacher(seed, dimension) for seed in range(3)), strict=True)
+    gains = np.array([1, 1e25, 1e-25])
+    networks = jax.jit(jax.vmap(one))(
+        np.float32(x), np.float32(gains[:, None] * values)
+    )
+    assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(networks))
+    for i, gain in enumerate(gains):
+        network = jax.tree.map(lambda leaf, i=i: leaf[i], networks)
+        np.testing.assert_allclose(predict(network, x[i]) / gain, values[i], atol=1e-4)
+
+
+def test_aux_and_best_so_far():
+    def fn(network, samples):
+        return cx.shallow_residuals(network, samples), network.constant
+
+    samples, solver = cx.Samples(*teacher(0, 2)), optx.BestSoFarLeastSquares(cx.SgGN())
+    solution = optx.least_squares(fn, solver, uniform(2), samples, has_aux=True)
+    assert error(solution.value, samples) < 1e-25
+    assert solution.aux == solution.value.constant
+
+
+def test_the_implicit_derivative_of_a_prediction():
+    """One neuron fits a constant to one side's points, and a line to the other's."""
+    x = np.linspace(-1, 1, 40)
+    values = np.abs(x - 0.1) + 1e-3 * np.random.default_rng(0).normal(size=40)
+    adjoint = optx.ImplicitAdjoint(lx.SVD())
+
+    def prediction(values):
+        return solve(uniform(1, 1), cx.Samples(x, values), adjoint=adjoint).value(0.8)
+
+    right = x > 0.1
+    values[~right] = 0
+    line = np.linalg.pinv(np.column_stack([np.ones(40), x])[right])
+    expected = np.zeros(40)
+    expected[right] = np.array([1, 0.8]) @ line
+    np.testing.assert_allclose(
+        jax.jit(jax.grad(prediction))(values), expected, atol=1e-7
+    )
+
+
+def test_running_out_of_steps_and_non_finite_input_are_failures():
+    x, _ = teacher(0, 2)
+    start, samples = uniform(2), cx.Samples(x, np.sin(3 * x[:, 0]))
+
+    def result(start, samples):
+        return solve(start, samples, max_steps=3, throw=False).result
+
+    assert result(start, samples) == optx.RESULTS.nonlinear_max_steps_reached
+    broken = eqx.tree_at(lambda s: s.values, samples, samples.values.at[3].set(jnp.nan))
+    assert result(start, broken) == optx.RESULTS.nonfinite
+    broken = eqx.tree_at(lambda n: n.biases, start, start.biases.at[0].set(jnp.nan))
+    assert result(broken, samples) == optx.RESULTS.nonfinite
+
+
+def with_tanh(network, samples):
+    hidden = jnp.tanh(samples.points @ network.weights.T + network.biases[None])
+    errors = hidden @ network.coefficients + network.constant - samples.values
+    return jnp.sqrt(samples.weights) * errors
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        with_tanh,
+        lambda network, samples: jax.vmap(network)(samples.points) - samples.values,
+        lambda network, samples: cx.shallow_residuals(network, samples) + 1e-3,
+        lambda network, samples: cx.shallow_residuals(network, samples) * jnp.nan,
+        lambda network, samples: (
+            cx.shallow_residuals(network, samples),
+            network.biases,
+        ),
+    ],
+)
+def test_another_residual_function_is_refused(fn):
+    with pytest.raises(ValueError, match="not the shallow network's"):
+        cx.SgGN().init(
+            lambda *given: (fn(*given), None),
+            uniform(2),
+            cx.Samples(*teacher(0, 2)),
+            {},
+            None,
+            None,
+            frozenset(),
+        )
+
+
+def test_another_residual_function_is_refused_by_least_squares():
+    with pytest.raises(eqx.EquinoxRuntimeError, match="not the shallow network's"):
+        optx.least_squares(with_tanh, cx.SgGN(), uniform(2), cx.Samples(*teacher(0, 2)))
+    with pytest.raises(TypeError, match="shallow_residuals"):
+        optx.least_squares(lambda y, _: y - 1, cx.SgGN(), jnp.zeros(2))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"rtol": -1}, {"atol": np.nan}, {"patience": 0}, {"iteration": "slides"}],
+)
+def test_bad_settings(options):
+    with pytest.raises((ValueError, TypeError), match=next(iter(options))):
+        cx.SgGN(**options)
