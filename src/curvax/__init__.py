@@ -7,6 +7,7 @@ from ._linalg.pcg import PCG as PCG
 from ._linalg.sketch.sketch import RowSketch as RowSketch
 from ._linalg.sketch.sketch import gram_diagonal as gram_diagonal
 from ._linalg.sketch.sketch import row_sketch as row_sketch
+from ._linalg.sketched_pcg import SketchedPCG as SketchedPCG
 from ._operators.gauss_newton import (
     GaussNewtonLinearOperator as GaussNewtonLinearOperator,
 )

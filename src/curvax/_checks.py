@@ -5,6 +5,7 @@ from numbers import Integral
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 from jax.core import Tracer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
@@ -91,6 +92,20 @@ def check_shapes(tree: PyTree, expected: Structure, name: str) -> None:
         raise ValueError(
             f"The shape of {name} is {eqx.tree_pformat(structure_of(tree))}, but "
             f"{eqx.tree_pformat(expected)} is needed. Pass that pytree and shape."
+        )
+
+
+def check_real_operator(operator: object, name: str) -> None:
+    if not isinstance(operator, lx.AbstractLinearOperator):
+        raise TypeError(
+            f"`{name}` is a {type(operator).__name__}. Pass a lineax operator, such "
+            "as `lineax.MatrixLinearOperator(matrix)`."
+        )
+    leaves = jax.tree.leaves((operator.in_structure(), operator.out_structure()))
+    if any(jnp.iscomplexobj(leaf) for leaf in leaves):
+        raise TypeError(
+            f"`{name}` is complex, and curvax works on real numbers. Pass the real "
+            "and imaginary parts as separate arrays."
         )
 
 

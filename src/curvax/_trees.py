@@ -70,3 +70,8 @@ def norm(x: Float[Array, " n"]) -> Float[Array, ""]:
 
 def column_norms(matrix: Float[Array, "m n"]) -> Float[Array, " n"]:
     return jax.vmap(norm, in_axes=1)(matrix)
+
+
+def reciprocal(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """1/x, and zero where x is zero."""
+    return jnp.where(x > 0, 1 / jnp.where(x > 0, x, 1), 0)

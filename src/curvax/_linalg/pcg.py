@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
-from .._checks import check_count, check_shapes, check_tolerances
+from .._checks import check_count, check_real_operator, check_shapes, check_tolerances
 from .._trees import binary_scale, flat_mv, ravel, unravel
 
 Vector = Float[Array, " n"]
@@ -110,6 +110,7 @@ class PCG(lx.AbstractLinearSolver[_State]):
     def init(
         self, operator: lx.AbstractLinearOperator, options: dict[str, Any]
     ) -> _State:
+        check_real_operator(operator, "operator")
         check_shapes(
             operator.out_structure(), operator.in_structure(), "the operator's output"
         )
@@ -212,18 +213,10 @@ def _preconditioner(
     state: _State, options: dict[str, Any]
 ) -> Callable[[Vector], Vector]:
     structure = state.operator.in_structure()
-    if any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(structure)):
-        raise TypeError(
-            "The operator is complex, and PCG works on real numbers. Use `lineax.CG`."
-        )
     inverse = options.get("preconditioner")
     if inverse is None:
         return lambda v: v
-    if not isinstance(inverse, lx.AbstractLinearOperator):
-        raise TypeError(
-            f"The preconditioner is a {type(inverse).__name__}. Pass a lineax operator "
-            "near the inverse, such as `WoodburyLinearOperator(...).inverse()`."
-        )
+    check_real_operator(inverse, "preconditioner")
     check_shapes(inverse.in_structure(), structure, "the preconditioner's input")
     check_shapes(inverse.out_structure(), structure, "the preconditioner's output")
     return flat_mv(lx.linearise(inverse))

@@ -6,7 +6,13 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from ..._checks import MAX_DENSE_BYTES, check_count, check_fits, check_shapes
+from ..._checks import (
+    MAX_DENSE_BYTES,
+    check_count,
+    check_fits,
+    check_real_operator,
+    check_shapes,
+)
 from ..._operators.low_rank import GramLinearOperator
 from ..._trees import Structure, dtype_of, ravel, size_of, structure_of, unravel
 from .dealing import Deck
@@ -73,7 +79,7 @@ def row_sketch(
     - `key`: the source of S.
     - `memory`: the bytes that Y may take. A larger one is refused.
     """
-    _check_operator(jacobian)
+    check_real_operator(jacobian, "jacobian")
     check_count(rank, "rank")
     check_fits(
         f"A sketch of rank {rank}",
@@ -113,7 +119,7 @@ def gram_diagonal(jacobian: lx.AbstractLinearOperator) -> PyTree[Array]:
 
     It costs as much as a sketch with one row for each residual, in O(n) memory.
     """
-    _check_operator(jacobian)
+    check_real_operator(jacobian, "jacobian")
     residuals = jacobian.out_structure()
     plan = make_plan(jacobian.T.mv, residuals)
     deck = Deck(plan)
@@ -136,17 +142,3 @@ def gram_diagonal(jacobian: lx.AbstractLinearOperator) -> PyTree[Array]:
     unknowns = jacobian.in_structure()
     zero = jnp.zeros(jacobian.in_size(), dtype_of(unknowns))
     return unravel(unknowns, jax.lax.fori_loop(0, place.max() + 1, add_pass, zero))
-
-
-def _check_operator(jacobian: object) -> None:
-    if not isinstance(jacobian, lx.AbstractLinearOperator):
-        raise TypeError(
-            f"`jacobian` is a {type(jacobian).__name__}. Pass a lineax operator, such "
-            "as `GaussNewtonLinearOperator(...).jacobian` or a `MatrixLinearOperator`."
-        )
-    leaves = jax.tree.leaves((jacobian.in_structure(), jacobian.out_structure()))
-    if any(jnp.iscomplexobj(leaf) for leaf in leaves):
-        raise TypeError(
-            "`jacobian` is complex, and curvax works on real numbers. Pass the real "
-            "and imaginary parts as separate arrays."
-        )

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from ..._linalg.pcg import Run, conjugate_gradients
-from ..._trees import binary_scale, norm
+from ..._trees import binary_scale, norm, reciprocal
 from .model import Model, Residuals, Scalar, Shape, Unknowns
 
 Flag = Bool[Array, ""]
@@ -181,8 +181,3 @@ class AbstractStepControl(eqx.Module):
         self, model: Model, curvature: AbstractCurvature, state: Any
     ) -> tuple[Report, Any]:
         """Try one or more steps, and report the last or the best."""
-
-
-def reciprocal(x: Float[Array, "..."]) -> Float[Array, "..."]:
-    """1/x, and zero where x is zero."""
-    return jnp.where(x > 0, 1 / jnp.where(x > 0, x, 1), 0)

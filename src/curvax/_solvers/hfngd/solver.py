@@ -11,6 +11,7 @@ from jax.core import Tracer
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..._checks import check_count, check_tolerances, finite_residual, real_arrays
+from ..._linalg.sketch.kernel import DEFAULT_MEMORY
 from ..._trees import dtype_of, ravel, size_of, structure_of, unravel
 from .controls.bold import BoldControl
 from .controls.cautious import CautiousControl
@@ -79,7 +80,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
     residual_rtol: float | None = eqx.field(default=None, kw_only=True)
     policy: AbstractPreconditionerPolicy | None = eqx.field(default=None, kw_only=True)
     control: AbstractStepControl | None = eqx.field(default=None, kw_only=True)
-    memory: int = eqx.field(default=4 * 2**30, kw_only=True)
+    memory: int = eqx.field(default=DEFAULT_MEMORY, kw_only=True)
     key: PRNGKeyArray | None = eqx.field(default=None, kw_only=True)
     verbose: bool = eqx.field(default=False, kw_only=True)
 

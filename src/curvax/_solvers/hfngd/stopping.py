@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import optimistix as optx
 
-from ..._trees import norm
+from ..._trees import norm, reciprocal
 from .model import Model, Scalar, Unknowns
-from .parts import AbstractCurvature, Count, Flag, Report, reciprocal
+from .parts import AbstractCurvature, Count, Flag, Report
 
 # Steps with no measurable gain before the search counts as exhausted.
 _IDLE_STEPS = 8

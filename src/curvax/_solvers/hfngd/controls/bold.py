@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ...._trees import binary_scale, norm
+from ...._trees import binary_scale, norm, reciprocal
 from ..model import Model, Scalar, Shape, Unknowns
 from ..parts import (
     AbstractCurvature,
@@ -16,7 +16,6 @@ from ..parts import (
     Flag,
     Report,
     Solve,
-    reciprocal,
 )
 from .geodesic import follow
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from ...._trees import norm
+from ...._trees import norm, reciprocal
 from ..model import Model, Scalar, Shape, Unknowns
-from ..parts import AbstractCurvature, AbstractStepControl, Report, reciprocal
+from ..parts import AbstractCurvature, AbstractStepControl, Report
 from .geodesic import PROBE, correction
 
 # How much of a column's earlier norm is remembered after a step.

@@ -6,7 +6,7 @@ import jax.scipy.linalg as jsl
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ...._checks import check_fits
-from ...._trees import column_norms, norm
+from ...._trees import column_norms, norm, reciprocal
 from ..model import Model, Residuals, Scalar, Shape, Unknowns
 from ..parts import (
     SKETCH,
@@ -16,7 +16,6 @@ from ..parts import (
     Factor,
     Prepare,
     Solve,
-    reciprocal,
 )
 
 _PASSES_AT_ONCE = 64

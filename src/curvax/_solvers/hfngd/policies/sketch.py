@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ...._checks import check_count, check_fits
+from ...._checks import check_count
+from ...._linalg.sketch.kernel import (
+    affordable_rank,
+    check_least_sketch,
+    lower_kernel,
+    shifted_cholesky,
+)
 from ...._linalg.sketch.plan import Plan, make_plan
 from ...._linalg.sketch.sketch import RowSketch, draw
 from ...._trees import column_norms
@@ -25,13 +31,6 @@ from ..parts import (
 )
 
 _FIRST_RANK = 128
-_LEAST_RANK = 8
-# Y, its scaled blocks and the working space of the pass, in units of Y.
-_COPIES = 3
-# A sketch may cost this many reverse passes, or this much work if that is more.
-_MAX_PASSES, _FREE_WORK = 256, 10**9
-# Rows in a block of YYᵀ. Only the blocks of one triangle are multiplied.
-_BLOCK = 256
 
 # A square matrix by columns, padded to the largest rank. Kept flat, it is not
 # transposed for LAPACK every time that it enters a loop.
@@ -73,24 +72,12 @@ class SketchPolicy(AbstractPreconditionerPolicy):
         check_count(self.max_rank, "max_rank")
 
     def init(self, shape: Shape) -> _State:
-        check_fits(
-            "The smallest sketch",
-            _COPIES * min(_LEAST_RANK, self.max_rank) * shape.unknowns,
-            shape.dtype,
-            "Raise `HFNGD(memory=...)`.",
-            shape.memory,
-        )
+        check_least_sketch(shape.unknowns, self.max_rank, shape.dtype, shape.memory)
         return _State(jnp.int32(0), jnp.zeros((), shape.dtype))
 
     def _ranks(self, shape: Shape, plan: Plan) -> list[int]:
         """The ranks that a step may use, each twice the one before."""
-        work = max(_MAX_PASSES * plan.pass_work(), _FREE_WORK)
-        top = min(
-            self.max_rank,
-            4 * min(shape.unknowns, shape.residuals) + _LEAST_RANK,
-            max(_FIRST_RANK, work // max(plan.bucket_work(), 1)),
-            shape.memory // (_COPIES * shape.unknowns * shape.dtype.itemsize),
-        )
+        top = affordable_rank(plan, self.max_rank, shape.dtype, shape.memory)
         levels = max(1, (top // _FIRST_RANK).bit_length())
         return [top >> (levels - 1) << level for level in range(levels)]
 
@@ -146,27 +133,12 @@ class _Sketched(AbstractCurvature):
         return jax.lax.dynamic_update_slice(packed, flat, (0,))
 
     def _kernel(self, rank: int) -> Packed:
-        """The lower block triangle of YYᵀ."""
-        rows = _folded(self.sketch.factor, rank)
-        # The barrier stops XLA from scaling a block again for each of its products.
-        blocks = jax.lax.optimization_barrier(
-            [rows[i : i + _BLOCK] * self.scale[None] for i in range(0, rank, _BLOCK)]
-        )
-        strips = [
-            jnp.concatenate([a @ b.T for b in blocks[: i + 1]], axis=1)
-            for i, a in enumerate(blocks)
-        ]
-        strips = [jnp.pad(x, ((0, 0), (0, rank - x.shape[1]))) for x in strips]
-        return self._packed(jnp.concatenate(strips))
+        return self._packed(lower_kernel(_folded(self.sketch.factor, rank), self.scale))
 
-    def _cholesky(self, rank: int, shift: Scalar) -> tuple[Array, Scalar]:
-        eye = jnp.eye(rank, dtype=shift.dtype)
-        shifted = _unpacked(self.kernel, rank) + shift * eye
-        lower = jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
-        # The sketch's signs serve as a probe of the trace of shift·(YYᵀ + shift·I)⁻¹.
-        probe = jnp.resize(jnp.sign(self.sketch.signs.ravel()), rank)
-        image = jsl.solve_triangular(lower, probe.astype(shift.dtype), lower=True)
-        return self._packed(lower), jnp.clip(1 - shift * jnp.mean(image**2), 0, 0.999)
+    def _cholesky(self, rank: int, shift: Scalar) -> tuple[Packed, Scalar]:
+        kernel = _unpacked(self.kernel, rank)
+        lower, fill = shifted_cholesky(kernel, shift, self.sketch.signs)
+        return self._packed(lower), fill
 
     def factor(self, damping: Scalar) -> Factor:
         def attempt(carry: tuple) -> tuple:

@@ -1,0 +1,68 @@
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import optimistix as optx
+import pytest
+from numpy.testing import assert_allclose
+
+import curvax as cx
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("shape", [(200, 30), (30, 30), (30, 200)])
+def test_pseudoinverse_and_its_gradient(shape):
+    matrix, b = RNG.normal(size=shape), RNG.normal(size=shape[0])
+
+    def ours(matrix, b):
+        solver = cx.SketchedPCG(cx.PCG(1e-12))
+        return lx.linear_solve(lx.MatrixLinearOperator(matrix), b, solver).value
+
+    def check(solve):
+        return jax.jit(
+            jax.value_and_grad(lambda *x: jnp.sum(jnp.sin(solve(*x))), (0, 1))
+        )(matrix, b)
+
+    expected = check(lambda matrix, b: jnp.linalg.pinv(matrix) @ b)
+    for x, y in zip(*map(jax.tree.leaves, (check(ours), expected)), strict=True):
+        assert_allclose(x, y, atol=1e-8 * np.abs(y).max())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_units_of_the_unknowns_do_not_matter(dtype):
+    matrix, b = RNG.normal(size=(100, 10)), RNG.normal(size=100)
+    units = np.logspace(-9, 9, 10)
+    operator = lx.MatrixLinearOperator(jnp.asarray(matrix * units, dtype))
+    x = lx.linear_solve(operator, jnp.asarray(b, dtype), cx.SketchedPCG()).value
+    assert x.dtype == dtype
+    assert_allclose(np.asarray(x) * units, np.linalg.lstsq(matrix, b)[0], atol=1e-4)
+
+
+def test_damping_rows_stay_out_of_the_sketch():
+    """300 unknowns, of which the damping hides all but 30, and a sketch of 100."""
+    jacobian = RNG.normal(size=(400, 300)) * 0.7 ** np.arange(300)
+    b = RNG.normal(size=400), np.zeros(300)
+
+    def steps(block):
+        operator = lx.FunctionLinearOperator(
+            lambda v: (jacobian @ v, block @ v), jax.ShapeDtypeStruct((300,), "float64")
+        )
+        solution = lx.linear_solve(operator, b, cx.SketchedPCG(cx.PCG(1e-11), 100))
+        expected = np.linalg.lstsq(np.vstack([jacobian, block]), np.concatenate(b))[0]
+        assert_allclose(solution.value, expected, atol=1e-3 * np.abs(expected).max())
+        return solution.stats["num_steps"]
+
+    # Reversed, the block gives the same system, but is not recognised.
+    assert steps(1e-3 * np.eye(300)) < steps(1e-3 * np.eye(300)[::-1])
+
+
+def test_inside_levenberg_marquardt():
+    t = np.linspace(0, 800, 40)
+
+    def residuals(p, _):
+        return p["a"] * (1 - jnp.exp(-p["b"] * t)) - 240 * (1 - np.exp(-5e-4 * t))
+
+    solver = optx.LevenbergMarquardt(1e-10, 1e-10, linear_solver=cx.SketchedPCG())
+    fit = optx.least_squares(residuals, solver, {"a": 500.0, "b": 1e-4}).value
+    assert_allclose([fit["a"], fit["b"]], [240, 5e-4], rtol=1e-7)
