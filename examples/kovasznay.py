@@ -4,6 +4,9 @@ import math
 
 import jax
 import jax.numpy as jnp
+import optimistix as optx
+
+import curvax as cx
 
 from .networks import forward_laplacian, init_mlp, mlp
 from .problem import Problem, grid, mean_square_scaled, perimeter, relative_error
@@ -46,3 +49,35 @@ def problem(key, width=50, derivatives=forward_laplacian):
     boundary = perimeter(*BOX, 100)
     args = grid(*BOX, 51), boundary, jax.vmap(exact_velocity)(boundary)
     return Problem(residuals, init_mlp(key, [2, *[width] * 4, 3]), args, error)
+
+
+def draw(params, path):
+    """Save a picture of the flow and of its error."""
+    from matplotlib.colors import LogNorm
+    from matplotlib.figure import Figure
+
+    points = grid(*BOX, 150)
+    flow = velocity(params, points)
+    error = jnp.linalg.norm(flow - jax.vmap(exact_velocity)(points), axis=1)
+    x, y, u, v, speed, error = (
+        jax.device_get(column).reshape(150, 150)
+        for column in (*points.T, *flow.T, jnp.linalg.norm(flow, axis=1), error)
+    )
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True)
+    figure.colorbar(left.pcolormesh(x, y, speed))
+    left.streamplot(x[0], y[:, 0], u, v, color="white", linewidth=0.6)
+    figure.colorbar(right.pcolormesh(x, y, error, norm=LogNorm(), cmap="magma"))
+    left.set(title="Speed and streamlines", xlabel="x", ylabel="y", aspect="equal")
+    right.set(title="Error of the velocity", xlabel="x", aspect="equal")
+    figure.savefig(path)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    residuals, params, args, error = problem(jax.random.key(0))
+    print("Compiling, which takes about ten seconds.", flush=True)
+    solution = optx.least_squares(residuals, cx.HFNGD(verbose=True), params, args)
+    print(f"Relative L2 error of the velocity: {error(solution.value):.1e}")
+    draw(solution.value, "kovasznay.png")
+    print("Saved kovasznay.png.")

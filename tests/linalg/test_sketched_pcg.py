@@ -40,21 +40,24 @@ def test_units_of_the_unknowns_do_not_matter(dtype):
 
 
 def test_damping_rows_stay_out_of_the_sketch():
-    """300 unknowns, of which the damping hides all but 30, and a sketch of 100."""
-    jacobian = RNG.normal(size=(400, 300)) * 0.7 ** np.arange(300)
-    b = RNG.normal(size=400), np.zeros(300)
+    """20,000 unknowns, of which the damping hides all but 30, and a sketch of 100."""
+    jacobian = 0.7 ** np.arange(200)[:, None] * RNG.normal(size=(200, 20_000)) / 140
+    b = RNG.normal(size=200), np.zeros(20_000)
+    expected = (
+        np.linalg.solve(jacobian @ jacobian.T + 1e-6 * np.eye(200), b[0]) @ jacobian
+    )
 
-    def steps(block):
+    def steps(order):
         operator = lx.FunctionLinearOperator(
-            lambda v: (jacobian @ v, block @ v), jax.ShapeDtypeStruct((300,), "float64")
+            lambda v: (jacobian @ v, 1e-3 * v[::order]),
+            jax.ShapeDtypeStruct((20_000,), "float64"),
         )
         solution = lx.linear_solve(operator, b, cx.SketchedPCG(cx.PCG(1e-11), 100))
-        expected = np.linalg.lstsq(np.vstack([jacobian, block]), np.concatenate(b))[0]
         assert_allclose(solution.value, expected, atol=1e-3 * np.abs(expected).max())
         return solution.stats["num_steps"]
 
     # Reversed, the block gives the same system, but is not recognised.
-    assert steps(1e-3 * np.eye(300)) < steps(1e-3 * np.eye(300)[::-1])
+    assert 2 * steps(1) < steps(-1)
 
 
 def test_inside_levenberg_marquardt():

@@ -1,0 +1,158 @@
+"""HFNGD on networks, with swapped parts and under transformations."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix as optx
+import pytest
+from numpy.testing import assert_allclose
+
+import curvax as cx
+from examples import kovasznay, networks
+
+T = np.linspace(0, 2, 30)
+
+
+def decay(p, data):
+    return p[0] * jnp.exp(-p[1] * T.astype(p.dtype)) - data
+
+
+def test_the_bare_call_trains_kovasznay_flow():
+    residuals, params, args, error = kovasznay.problem(jax.random.key(7))
+    solution = optx.least_squares(residuals, cx.HFNGD(), params, args)
+    assert error(solution.value) < 1e-5
+    stats = solution.stats
+    assert stats["sketch"] == cx.SKETCH.batched
+    assert 128 < stats["rank"] <= 1024
+    loss = sum(jnp.sum(r**2) for r in residuals(solution.value, args)) / 2
+    assert_allclose(stats["loss"], loss, rtol=1e-4)
+
+
+def sine_fit(dtype):
+    x = jnp.linspace(-1, 1, 200, dtype=dtype)[:, None]
+    params = networks.init_mlp(jax.random.key(0), [1, 12, 12, 1])
+
+    def residuals(params, frequency):
+        return jax.vmap(networks.mlp, (None, 0))(params, x) - jnp.sin(frequency * x)
+
+    return residuals, jax.tree.map(lambda leaf: leaf.astype(dtype), params)
+
+
+def test_a_float32_network_under_vmap():
+    residuals, params = sine_fit("float32")
+
+    def worst(frequency):
+        value = optx.least_squares(residuals, cx.HFNGD(), params, frequency).value
+        return jnp.max(jnp.abs(residuals(value, frequency)))
+
+    errors = jax.vmap(worst)(jnp.array([2, 4], "float32"))
+    assert errors.dtype == jnp.float32 and np.all(errors < 5e-3)
+
+
+def test_stepping_by_hand_is_repeatable_traces_once_and_prints(capsys):
+    residuals, params = sine_fit("float64")
+    traces = []
+
+    def fn(y, args):
+        traces.append(None)
+        return residuals(y, args), None
+
+    def train(seed, frequency):
+        solver = cx.HFNGD(key=jax.random.key(seed), verbose=True)
+        y, args = params, jnp.array(frequency)
+        state = solver.init(fn, y, args, {}, None, None, frozenset())
+        for _ in range(5):
+            y, state, _ = solver.step(fn, y, args, {}, state, frozenset())
+        return float(state.stats["loss"])
+
+    first = train(0, 3.0)
+    traces.clear()
+    assert train(0, 3.0) == first != train(1, 3.0)
+    assert train(0, 2.0) < np.sum(residuals(params, 2.0) ** 2) / 10
+    assert len(traces) == 3  # One evaluation for each `init`.
+    jax.effects_barrier()
+    printed = capsys.readouterr().out
+    assert f"step 5: loss {first:.3e}" in printed and "sketch batched" in printed
+
+
+def test_the_rank_follows_the_memory_budget():
+    def fn(y, x):
+        return jnp.tanh(x @ y["hidden"]) @ y["out"] - 1, None
+
+    y = {"hidden": jnp.ones((100, 200)), "out": jnp.ones(200)}
+    x, budget = jnp.ones((2000, 100)), 2**25
+    solver = cx.HFNGD(memory=budget)
+    state = solver.init(fn, y, x, {}, None, None, frozenset())
+    step = jax.jit(lambda y, x, state: solver.step(fn, y, x, {}, state, frozenset()))
+    used = step.lower(y, x, state).compile().memory_analysis().temp_size_in_bytes
+    # J alone would take ten times the budget; the rest is the network's activations.
+    assert used < budget + 12 * 2000 * 200 * 8
+
+
+def test_rows_that_mix_fall_back_and_say_so():
+    def residuals(y, _):
+        return jax.lax.scan(lambda c, x: (c / 2 + x, c / 2 + x), 0.0, y)[1] - 1
+
+    solution = optx.least_squares(residuals, cx.HFNGD(), jnp.zeros(50))
+    assert solution.stats["sketch"] == cx.SKETCH.plain
+    assert_allclose(solution.value, [1] + [0.5] * 49, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("policy", "control"),
+    [
+        (cx.SketchPolicy(), cx.CautiousControl()),
+        (cx.SketchPolicy(), cx.LineSearchControl()),
+        (cx.DensePolicy(), cx.BoldControl()),
+        (cx.DiagonalPolicy(), cx.CautiousControl()),
+        (cx.EigenPolicy(nystrom=True), cx.BoldControl()),
+        (cx.IdentityPolicy(), cx.LineSearchControl()),
+    ],
+    ids=lambda part: type(part).__name__,
+)
+def test_any_policy_works_with_any_control(policy, control):
+    data = 3 * np.exp(-1.5 * T) + np.random.default_rng(0).normal(size=30) / 50
+    peer = optx.LevenbergMarquardt(1e-12, 1e-12)
+    expected = optx.least_squares(decay, peer, jnp.ones(2), data).value
+    solver = cx.HFNGD(policy=policy, control=control)
+    solution = optx.least_squares(decay, solver, jnp.ones(2), data)
+    assert_allclose(solution.value, expected, rtol=1e-6)
+
+
+def test_the_solution_is_differentiable_and_keeps_its_aux():
+    def rate(true_rate):
+        data = 3 * jnp.exp(-true_rate * T)
+        solution = optx.least_squares(
+            lambda p, data: (decay(p, data), p),
+            cx.HFNGD(),
+            jnp.ones(2),
+            data,
+            has_aux=True,
+        )
+        return solution.value[1], (solution.value, solution.aux)
+
+    slope, (value, aux) = jax.grad(rate, has_aux=True)(1.5)
+    assert_allclose(slope, 1, rtol=1e-8)
+    assert np.all(value == aux)
+
+
+def test_root_find_and_best_so_far():
+    def fn(x, _):
+        return x**3 - 8
+
+    assert_allclose(optx.root_find(fn, cx.HFNGD(), 1).value, 2)
+    wrapped = optx.BestSoFarLeastSquares(cx.HFNGD())
+    assert_allclose(optx.least_squares(fn, wrapped, 1.0).value, 2)
+
+
+def test_importing_changes_no_setting_and_loads_no_extra():
+    program = """
+import sys, jax, equinox, lineax, optimistix
+before = dict(jax.config.values)
+import curvax
+assert jax.config.values == before and "matplotlib" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
