@@ -3,8 +3,8 @@
 python -m benchmarks.shallow [ten_jumps band ...]
 
 Every solver starts from the target's planes with their least-squares coefficients, and
-has the iterations that the slides give it. The best outside peer and SgGN are then timed
-to that peer's final error. The peer's clock stops once it is within 1% of it.
+has the iterations that the slides give it. The best outside peer and SgGN are then
+timed to that peer's final error. The peer's clock stops once it is within 1% of it.
 """
 
 import sys

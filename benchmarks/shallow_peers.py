@@ -1,7 +1,7 @@
 """The solvers that `benchmarks.shallow` compares, behind one interface.
 
 `losses(network, samples, steps)` gives the loss at the start and after each iteration.
-`solve(network, samples, steps)` is the call that a user would make, and is what is timed.
+`solve(network, samples, steps)` is the call that a user would make, and is timed.
 """
 
 import functools

@@ -25,9 +25,13 @@ if __name__ == "__main__":
                 cx.shallow_residuals, cx.SgGN(), start, samples
             )
             errors.append(loss(solution.value, samples))
+            steps, (neurons, dimension) = (
+                solution.stats["num_steps"],
+                start.weights.shape,
+            )
             print(
-                f"{target.__name__}({seed}): (neurons, dimension) {start.weights.shape}, "
-                f"error {errors[-1]:.1e} after {solution.stats['num_steps']} iterations",
+                f"{target.__name__}({seed}): {neurons} neurons, dimension {dimension}, "
+                f"error {errors[-1]:.1e} after {steps} iterations",
                 flush=True,
             )
         print(f"{sum(e <= GOAL for e in errors)} of {COUNT} at or below {GOAL}\n")

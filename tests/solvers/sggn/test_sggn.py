@@ -1,4 +1,4 @@
-"""The default solver. Tests share shapes where they can, since compilation dominates."""
+"""The default solver. Tests share shapes, since compilation dominates."""
 
 import equinox as eqx
 import jax

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .geometry import AbstractGeometry, Fit, Model, Part
 
-# What the damping is multiplied by after a step that lowers the loss, and one that fails.
+# The factors on the damping after a step that lowers the loss, and one that fails.
 _EASE, _STIFFEN = 0.2, 4.0
 # A descent gives up if this many of its promised gains would not beat its rival.
 _HOPE = 4

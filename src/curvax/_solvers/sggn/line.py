@@ -5,7 +5,7 @@ tridiagonal and well conditioned. The Gauss-Newton step fits a spline that may j
 the knots, which is tridiagonal too, and moves each knot to where its two sides meet.
 
 A network has one degree of freedom less than a spline with its knots: the slope on the
-far left is fixed by the neurons that face left. That is one linear constraint, the rule.
+far left is fixed by the neurons that face left. `rule` is that linear constraint.
 """
 
 from typing import ClassVar

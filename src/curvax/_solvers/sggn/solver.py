@@ -134,15 +134,15 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         eps = float(jnp.finfo(dtype_of(y)).eps)
         rounding = 2 * eps * (1 + jnp.abs(frame.mean) / frame.deviation)
         exact = jnp.sqrt(before) <= jnp.maximum(rounding, self.atol / unit)
-        # Down here, small gains are luck in the rounding of terms that cancel.
-        faint = before <= eps**1.5
-        patience = jnp.where(faint, min(self.patience, 2), self.patience)
+        # Near the rounding of terms that cancel, small gains are luck.
+        patience = jnp.where(before <= eps**1.5, min(self.patience, 2), self.patience)
+        factor = jnp.where(before <= eps, min(0.5, 1 - self.rtol), 1 - self.rtol)
         done = exact | (state.stalled >= patience)
         # The last step returns its input, which is all that `BestSoFar` gets to see.
         bar = before * (1 - 8 * eps) if self.iteration.monotone else jnp.inf
         accept = ~done & (after < bar)
         loss = jnp.where(accept, after, before)
-        progress = loss < jnp.where(faint, 0.5, 1 - self.rtol) * state.mark
+        progress = loss < factor * state.mark
         state = SgGNState(
             frame=frame,
             samples=samples,

@@ -20,8 +20,8 @@ from .samples import Samples
 from .space import Space
 
 _FIRST_DAMPING = 1e-2
-# While the search stalls, its boldness cycles with this period, and it takes in one more
-# block of points each time round.
+# While the search stalls, its boldness cycles with this period, and it takes in one
+# more block of points each time round.
 _CYCLE = 4
 _ALL_BLOCKS = 2**30
 
