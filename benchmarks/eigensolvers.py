@@ -22,7 +22,7 @@ from examples import kovasznay
 jax.config.update("jax_enable_x64", True)
 
 TOLERANCE = 1e-8
-PATIENCE = 4  # A peer is stopped at this multiple of the best time.
+PATIENCE = 3  # A peer is stopped at this multiple of the best time.
 
 
 def gauss_newton(width):
@@ -42,7 +42,10 @@ def stencil(side):
 
 
 # Each with its default size, and the fewest steps beyond k worth trying unrestarted.
-PROBLEMS = {"kovasznay": (gauss_newton, 50, 4), "stencil": (stencil, 256, 512)}
+PROBLEMS = {
+    "kovasznay": (gauss_newton, 50, lambda k: 16 if k <= 50 else 4),
+    "stencil": (stencil, 256, lambda k: 512),
+}
 
 
 def flat(operator):
@@ -65,7 +68,7 @@ def random(*shape):
 # with a test are told λ₁ and work on A + λ₁I.
 
 
-def curvax_lanczos(operator, k, top, setting):
+def curvax_lanczos(operator, k, top):
     key = jax.random.key(0)
 
     def run():
@@ -75,7 +78,7 @@ def curvax_lanczos(operator, k, top, setting):
     return run
 
 
-def scipy_eigsh(operator, k, top, basis):
+def scipy_eigsh(operator, k, top, ncv, tol):
     from scipy.sparse import diags_array, eye_array, kronsum
     from scipy.sparse.linalg import LinearOperator, eigsh
 
@@ -89,14 +92,13 @@ def scipy_eigsh(operator, k, top, basis):
         shifted = (kronsum(line, line) + top * eye_array(n)).todia()
 
     def run():
-        options = {"ncv": basis, "tol": TOLERANCE / 2, "v0": random(n)}
-        values, vectors = eigsh(shifted, k, which="LA", **options)
+        values, vectors = eigsh(shifted, k, which="LA", ncv=ncv, tol=tol, v0=random(n))
         return values - top, vectors
 
     return run
 
 
-def jax_lobpcg(operator, k, top, setting):
+def jax_lobpcg(operator, k, top):
     from jax.experimental.sparse.linalg import lobpcg_standard
 
     n = operator.in_size()
@@ -140,10 +142,13 @@ def cola_lanczos(operator, k, top, steps):
     return lambda: solve(operator, random(n))
 
 
+PEERS = ["scipy_eigsh", "jax_lobpcg", "matfree_lanczos", "cola_lanczos"]
+
+
 def measure(pipe, solver, problem, size, k, top, setting):
     """In a new process: time one call, then check its answer."""
     operator = jax.block_until_ready(PROBLEMS[problem][0](size))
-    run, spans = solver(operator, k, top, setting), []
+    run, spans = solver(operator, k, top, **setting), []
     jax.monitoring.register_event_time_span_listener(
         lambda event, begin, end, **_: "compile" in event and spans.append((begin, end))
     )
@@ -179,16 +184,16 @@ def attempt(limit, *job):
     return outcome
 
 
-def speed(problem, size, k):
+def speed(problem, size, k, names):
     def report(name, setting, text):
-        label = f"{name} ({setting} vectors)" if setting else name
+        label = " ".join([name, *(f"{key}={value}" for key, value in setting.items())])
         print(f"{problem} {size}, k = {k}: {label:34} {text}", flush=True)
 
     def timing(seconds, compiling):
         return f"{seconds:6.2f} s, or {seconds - compiling:6.2f} s without compilation"
 
-    *best, sound, ours = attempt(None, curvax_lanczos, problem, size, k, None, None)
-    report("curvax", None, timing(*best) if sound else "wrong")
+    *best, sound, ours = attempt(None, curvax_lanczos, problem, size, k, None, {})
+    report("curvax", {}, timing(*best) if sound else "wrong")
     if problem == "stencil":
         line = 2 - 2 * np.cos(np.pi * np.arange(1, size + 1) / (size + 1))
         exact = np.sort(np.add.outer(line, line), axis=None)[::-1][:k]
@@ -196,12 +201,17 @@ def speed(problem, size, k):
 
     # matfree and CoLA have no test of convergence. They get the fewest steps that
     # suffice, to a factor of two, and are not charged for the runs that failed.
-    ladder = [k + PROBLEMS[problem][2] * 2**i for i in range(8)]
-    bases = sorted({2 * k + 1, max(2 * k + 1, 40)})
-    peers = [(scipy_eigsh, [basis]) for basis in bases] + [(jax_lobpcg, [None])]
-    peers += [(matfree_lanczos, ladder), (cola_lanczos, ladder)]
+    ladder = [{"steps": k + PROBLEMS[problem][2](k) * 2**i} for i in range(4)]
+    # eigsh finds a second copy only by rounding, for which it may need a lower `tol`.
+    peers = [
+        (scipy_eigsh, [{"ncv": ncv, "tol": tol} for tol in (TOLERANCE / 2, 1e-12, 0)])
+        for ncv in sorted({2 * k + 1, max(2 * k + 1, 40)})
+    ]
+    peers += [(jax_lobpcg, [{}]), (matfree_lanczos, ladder), (cola_lanczos, ladder)]
     limit = PATIENCE * best[0]
     for solver, settings in peers:
+        if solver.__name__ not in names:
+            continue
         for setting in settings:
             outcome = attempt(limit, solver, problem, size, k, ours[0], setting)
             if outcome is None:
@@ -241,8 +251,12 @@ if __name__ == "__main__":
         "--size", type=int, help="the network's width or the grid's side"
     )
     parser.add_argument("-k", nargs="+", type=int, default=[10, 50, 250])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     options = parser.parse_args()
     for name in options.problems:
         for count in options.k:
-            task = speed if options.measure == "speed" else memory
-            task(name, options.size or PROBLEMS[name][1], count)
+            size = options.size or PROBLEMS[name][1]
+            if options.measure == "speed":
+                speed(name, size, count, options.peers)
+            else:
+                memory(name, size, count)

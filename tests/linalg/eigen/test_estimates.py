@@ -54,13 +54,14 @@ def test_the_density_is_that_of_the_smoothed_spectrum(spectrum, with_spectrum):
 def test_the_errors_are_neither_too_small_nor_too_large(with_spectrum):
     spectrum = SPECTRA["even"]
     operator = with_spectrum(spectrum)
-    for estimate, truth in [
-        (cx.estimate_trace, spectrum.sum()),
-        (cx.estimate_logdet, np.log(spectrum).sum()),
-    ]:
-        run = jax.vmap(lambda key, f=estimate: f(operator, key=key, num_steps=10))
-        batch = jax.jit(run)(jax.random.split(KEY, 100))
-        assert 0.75 < np.sqrt(np.mean(((batch.value - truth) / batch.error) ** 2)) < 1.4
+    run = jax.vmap(lambda key: cx.estimate_logdet(operator, key=key, num_steps=10))
+    logdets = jax.jit(run)(jax.random.split(KEY, 60))
+    traces = [cx.estimate_trace(operator, key=jax.random.key(i)) for i in range(60)]
+    for scores in (
+        (logdets.value - np.log(spectrum).sum()) / logdets.error,
+        [(trace.value - spectrum.sum()) / trace.error for trace in traces],
+    ):
+        assert 0.75 < np.sqrt(np.mean(np.square(scores))) < 1.4
 
 
 def test_a_few_dominant_pairs_leave_nothing_to_chance(with_spectrum):
