@@ -13,7 +13,6 @@ import optimistix as optx
 from jax.flatten_util import ravel_pytree
 
 import curvax as cx
-from curvax._conveniences.plots import plot_spectrum
 from examples import kovasznay
 
 jax.config.update("jax_enable_x64", True)
@@ -65,7 +64,7 @@ def main(steps, output):
 
     _, ax = plt.subplots(layout="constrained")
     ax.set_prop_cycle(color=["tab:red", "tab:blue"])
-    plot_spectrum({"all, dense": spectrum, f"top {HIGHLIGHTED}, Lanczos": top}, ax)
+    cx.plot_spectrum({"all, dense": spectrum, f"top {HIGHLIGHTED}, Lanczos": top}, ax)
     ax.set_ylim(bottom=1e-19 * spectrum[0])
     ax.set_xlim(-100, len(spectrum))
     ax.set_title(f"Kovasznay flow, {len(spectrum):,} parameters, after {steps} steps")

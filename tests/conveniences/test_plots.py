@@ -5,7 +5,6 @@ import pytest
 from matplotlib.figure import Figure
 
 import curvax as cx
-from curvax._conveniences.plots import plot_convergence, plot_spectrum
 
 
 @pytest.fixture
@@ -18,7 +17,7 @@ def test_a_spectrum_is_drawn_in_descending_order(ax):
         jnp.array([5.0, 4.0]), None, None, 0, lx.RESULTS.successful
     )
     spectra = {"all": [1, -1e-17, 3], "top": solution}
-    assert plot_spectrum(spectra, ax, threshold=2) is ax
+    assert cx.plot_spectrum(spectra, ax, threshold=2) is ax
     np.testing.assert_array_equal(ax.lines[0].get_data(), [[1, 2, 3], [3, 1, -1e-17]])
     np.testing.assert_array_equal(ax.lines[1].get_ydata(), [5, 4])
     np.testing.assert_array_equal(ax.lines[2].get_ydata(), [2, 2])
@@ -27,12 +26,12 @@ def test_a_spectrum_is_drawn_in_descending_order(ax):
 
 @pytest.mark.parametrize("spectrum", [[1, -1], [0, 0], [-1, -2]])
 def test_a_spectrum_that_is_not_positive_gets_a_linear_scale(ax, spectrum):
-    assert plot_spectrum(spectrum, ax).get_yscale() == "linear"
+    assert cx.plot_spectrum(spectrum, ax).get_yscale() == "linear"
 
 
 def test_a_density_is_drawn_with_a_band_of_two_errors(ax):
     value, error, points = jnp.array([[1.0, 2.0], [0.25, 0.5], [0.0, 1.0]])
-    plot_spectrum(cx.DensityEstimate(value, error, points, 0.1, 0), ax)
+    cx.plot_spectrum(cx.DensityEstimate(value, error, points, 0.1, 0), ax)
     np.testing.assert_array_equal(ax.lines[0].get_data(), [points, value])
     assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == {0.5, 1, 1.5, 3}
 
@@ -40,7 +39,9 @@ def test_a_density_is_drawn_with_a_band_of_two_errors(ax):
 def test_labels_stay_text_and_curves_accumulate(ax):
     labels = ["_hidden", r"$\notmath$"]
     for label in labels:
-        plot_convergence({label: ([0, 1], [1, 0.1])}, ax, xlabel=r"$\nor$", log=False)
+        cx.plot_convergence(
+            {label: ([0, 1], [1, 0.1])}, ax, xlabel=r"$\nor$", log=False
+        )
     ax.figure.draw_without_rendering()
     assert [text.get_text() for text in ax.get_legend().get_texts()] == labels
     assert ax.get_yscale() == "linear"
@@ -49,7 +50,7 @@ def test_labels_stay_text_and_curves_accumulate(ax):
 def test_a_figure_is_made_if_none_is_given():
     import matplotlib.pyplot as plt
 
-    ax = plot_convergence({"loss": (range(3), jnp.array([1, 0.1, 0.01]))})
+    ax = cx.plot_convergence({"loss": (range(3), jnp.array([1, 0.1, 0.01]))})
     np.testing.assert_array_equal(ax.lines[0].get_data(), [[0, 1, 2], [1, 0.1, 0.01]])
     assert ax.get_yscale() == "log"
     plt.close(ax.figure)
@@ -57,10 +58,10 @@ def test_a_figure_is_made_if_none_is_given():
 
 def test_bad_input_is_refused(ax):
     with pytest.raises(ValueError, match="one length"):
-        plot_convergence({"a": ([0, 1], [1])}, ax)
+        cx.plot_convergence({"a": ([0, 1], [1])}, ax)
     with pytest.raises(TypeError, match="mapping"):
-        plot_convergence([1, 2], ax)
+        cx.plot_convergence([1, 2], ax)
     with pytest.raises(ValueError, match="nothing to plot"):
-        plot_convergence({}, ax)
+        cx.plot_convergence({}, ax)
     with pytest.raises(ValueError, match="vector"):
-        plot_spectrum(np.eye(2), ax)
+        cx.plot_spectrum(np.eye(2), ax)

@@ -26,7 +26,7 @@ class Lanczos(AbstractEigensolver):
     A block sees no more copies of an eigenvalue than it has vectors, so whenever that
     many turn up, a fresh random block looks for more.
 
-    The memory is about 4k vectors, or k + 50 blocks if that is more, however many
+    The memory is about 5k vectors, or 2k + 35 blocks if that is more, however many
     restarts there are.
 
     **Arguments:**
