@@ -118,7 +118,7 @@ class TestAgainstDenseEigensolves:
         solution = pcg(*pieces, complement, rtol)
         assert solution.stats["converged"]
         assert int(solution.stats["num_steps"]) <= predicted.residual_steps
-        error = iterate(*pieces, complement, predicted.steps.astype(int)) - x
+        error = iterate(*pieces, complement, predicted.steps.astype(jnp.int32)) - x
         assert error @ system @ error <= rtol**2 * (x @ system @ x)
 
 
