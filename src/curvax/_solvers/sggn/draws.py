@@ -28,7 +28,7 @@ def pick(
     _, picks = jax.lax.top_k(
         shares.astype(jnp.float32) / clocks, min(count, len(index))
     )
-    return jnp.resize(picks, count)
+    return jnp.resize(picks, (count,))
 
 
 def _fraction(turns: Array) -> Float[Array, "..."]:

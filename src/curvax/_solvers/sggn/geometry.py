@@ -59,6 +59,11 @@ class AbstractGeometry(eqx.Module):
     # The last stage works on all the points.
     stages: eqx.AbstractClassVar[tuple[Stage, ...]]
 
+    @property
+    @abc.abstractmethod
+    def block_count(self) -> int:
+        """How many blocks the points are cut into."""
+
     @abc.abstractmethod
     def load(self, network: ShallowReLU) -> Model:
         """The network in the first slots of a model."""

@@ -67,6 +67,10 @@ class Line(AbstractGeometry):
         floor = eps ** (2 / 3) + 2 * eps * jnp.maximum(-low, high)
         self.gap = jnp.maximum(closest / 4, floor)
 
+    @property
+    def block_count(self) -> int:
+        return 1
+
     def load(self, network: ShallowReLU) -> Model:
         w, b = network.weights[:, 0], network.biases
         knots = jnp.where(w == 0, jnp.inf, -b / w / self.unit)

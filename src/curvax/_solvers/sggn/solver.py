@@ -80,10 +80,10 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         cls, rtol: float = 1e-6, atol: float = 0.0, *, patience: int = 5
     ) -> Self:
         """The iteration of Cai, Ding, Liu, Liu and Xia, as their slides give it."""
-        return cls(rtol, atol, patience=patience, iteration=BlockGaussSeidel())
+        return cls(rtol, atol, patience=patience, iteration=BlockGaussSeidel())  # pyright: ignore[reportCallIssue]
 
     @property
-    def norm(self) -> Callable[[PyTree], Array]:
+    def norm(self) -> Callable[[PyTree], Array]:  # pyright: ignore[reportIncompatibleMethodOverride]
         return optx.two_norm
 
     def init(

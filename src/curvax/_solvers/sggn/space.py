@@ -54,6 +54,10 @@ class Space(AbstractGeometry):
         shuffle = np.random.default_rng(0).permutation(count).astype(np.int32)
         self.blocks = in_blocks(rows[:, shuffle], size)
 
+    @property
+    def block_count(self) -> int:
+        return len(self.blocks)
+
     def load(self, network: ShallowReLU) -> Model:
         planes, coefficients, constant = self.frame.enter(network)
         spare = self.slots - len(planes)

@@ -24,6 +24,8 @@ _FIRST_DAMPING = 1e-2
 # more block of points each time round.
 _CYCLE = 4
 _ALL_BLOCKS = 2**30
+# A search costs about as much as a descent on this many blocks.
+_BLOCKS_A_SEARCH = 12
 
 
 class _Rest(NamedTuple):
@@ -94,8 +96,11 @@ class NeuronSwaps(AbstractShallowIteration):
             ),
             jnp.where(accepted, state.proposed.damping, state.kept.damping),
         )
+        # With many points, a few failed searches cost less than a descent on them all.
+        delay = min(geometry.block_count // _BLOCKS_A_SEARCH, _CYCLE)
+        thrifty = (stalled < delay) & (loss > jnp.finfo(dtype).eps)
         # Searching and descending take turns, but whichever halves the loss goes again.
-        resume = ~kept.settled & (state.resumed == halved)
+        resume = ~kept.settled & (state.resumed == halved) & (state.resumed | ~thrifty)
 
         # A fit corrects the linear parameters, so a start worse than the mean, perhaps
         # by any factor, would only cost digits.
@@ -136,7 +141,7 @@ class NeuronSwaps(AbstractShallowIteration):
                 lambda: geometry.prune(fit, excess, edit == THIN),
             )
             # While the subsample is a good guide, the passes over all points can wait.
-            enough = (edit == KEEP) & halved & (fit.loss < loss / 2)
+            enough = (edit == KEEP) & (thrifty | (halved & (fit.loss < loss / 2)))
             rest = _Rest(descent.settled & final, descent.damping)
             return jnp.where(enough, last, index) + 1, model, rest, fits + descent.fits
 
