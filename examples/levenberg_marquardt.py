@@ -10,8 +10,8 @@ from . import poisson
 
 def train(residuals, params, args, steps):
     # A step needs no accurate solve, so CG is cut short.
-    inner = cx.PCG(rtol=1e-3, max_steps=20, truncate=True)
-    solver = optx.LevenbergMarquardt(1e-9, 1e-9, linear_solver=cx.SketchedPCG(inner))
+    inner = cx.SketchedPCG(rtol=1e-3, max_steps=20, truncate=True)
+    solver = optx.LevenbergMarquardt(1e-9, 1e-9, linear_solver=inner)
     solution = optx.least_squares(
         residuals, solver, params, args, max_steps=steps, throw=False
     )

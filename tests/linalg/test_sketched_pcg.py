@@ -16,7 +16,7 @@ def test_pseudoinverse_and_its_gradient(shape):
     matrix, b = RNG.normal(size=shape), RNG.normal(size=shape[0])
 
     def ours(matrix, b):
-        solver = cx.SketchedPCG(cx.PCG(1e-12))
+        solver = cx.SketchedPCG()
         return lx.linear_solve(lx.MatrixLinearOperator(matrix), b, solver).value
 
     def check(solve):
@@ -52,7 +52,7 @@ def test_damping_rows_stay_out_of_the_sketch():
             lambda v: (jacobian @ v, 1e-3 * v[::order]),
             jax.ShapeDtypeStruct((20_000,), "float64"),
         )
-        solution = lx.linear_solve(operator, b, cx.SketchedPCG(cx.PCG(1e-11), 100))
+        solution = lx.linear_solve(operator, b, cx.SketchedPCG(max_rank=100))
         assert_allclose(solution.value, expected, atol=1e-3 * np.abs(expected).max())
         return solution.stats["num_steps"]
 
@@ -69,3 +69,17 @@ def test_inside_levenberg_marquardt():
     solver = optx.LevenbergMarquardt(1e-10, 1e-10, linear_solver=cx.SketchedPCG())
     fit = optx.least_squares(residuals, solver, {"a": 500.0, "b": 1e-4}).value
     assert_allclose([fit["a"], fit["b"]], [240, 5e-4], rtol=1e-7)
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_ill_conditioning_gives_the_right_answer_or_a_failure(noise):
+    left, _, right = np.linalg.svd(RNG.normal(size=(200, 50)), full_matrices=False)
+    for decades in 4, 6, 8, 10:
+        matrix = left * np.logspace(0, -decades, 50) @ right
+        b = matrix.sum(axis=1) + noise * RNG.normal(size=200)
+        operator = lx.MatrixLinearOperator(jnp.asarray(matrix))
+        solution = lx.linear_solve(operator, b, cx.SketchedPCG(), throw=False)
+        if decades <= 6 or solution.result == lx.RESULTS.successful:
+            expected = np.linalg.lstsq(matrix, b)[0]
+            assert solution.result == lx.RESULTS.successful
+            assert_allclose(solution.value, expected, atol=1e-4 * abs(expected).max())

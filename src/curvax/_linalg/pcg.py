@@ -26,6 +26,11 @@ class Run(NamedTuple):
     steps: Int[Array, ""]
     broke_down: Bool[Array, ""]
 
+    def has_fallen_by(self, factor: ArrayLike) -> Bool[Array, ""]:
+        """Whether the residual has, in the preconditioner's norm."""
+        small = (self.energy >= 0) & (self.energy <= factor**2 * self.first_energy)
+        return (self.steps > 0) & small
+
 
 def conjugate_gradients(
     mv: Callable[[Vector], Vector],
@@ -35,6 +40,7 @@ def conjugate_gradients(
     converged: Callable[[Run], Bool[Array, ""]],
 ) -> Run:
     """Solve Ax = b from zero, at one product with A and one with M⁻¹ a step."""
+    max_steps = jnp.asarray(max_steps, jnp.int32)
 
     def unfinished(run: Run) -> Bool[Array, ""]:
         return (run.steps < max_steps) & ~run.broke_down & ~converged(run)
@@ -62,6 +68,10 @@ def conjugate_gradients(
     return jax.lax.while_loop(unfinished, step, start)
 
 
+def default_max_steps(unknowns: int) -> int:
+    return min(max(10 * unknowns, 2000), 2**30)
+
+
 class _State(eqx.Module):
     operator: lx.AbstractLinearOperator
     # A cotangent has other units than the vector that `atol` was chosen for.
@@ -87,7 +97,7 @@ class PCG(lx.AbstractLinearSolver[_State]):
     **Arguments:**
 
     - `rtol`, `atol`: the tolerances.
-    - `max_steps`: the step cap. The default is ten times the number of unknowns.
+    - `max_steps`: the step cap. The default is 10n, and at least 2,000.
     - `truncate`: whether to return the iterate at the cap as a success.
 
     **Options:** `"preconditioner"`, a positive definite operator near A⁻¹, and
@@ -133,7 +143,7 @@ class PCG(lx.AbstractLinearSolver[_State]):
         size, eps = jnp.linalg.norm(b), jnp.finfo(b.dtype).eps
         atol = 0.0 if state.transposed else self.atol
         tolerance = jnp.maximum(atol / scale + self.rtol * size, eps * size)
-        max_steps = self.max_steps or min(10 * b.size, 2**30)
+        max_steps = self.max_steps or default_max_steps(b.size)
 
         def small(residual: Vector) -> Bool[Array, ""]:
             return jnp.linalg.norm(residual) <= tolerance

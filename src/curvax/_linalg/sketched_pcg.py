@@ -1,27 +1,27 @@
 """A least-squares solver that preconditions itself with a row sketch."""
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 import lineax as lx
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from .._checks import check_count, check_real_operator
-from .._operators.base import AbstractSymmetricOperator
+from .._checks import check_count, check_real_operator, check_tolerances
 from .._trees import (
-    Structure,
+    binary_scale,
     column_norms,
     dtype_of,
     flat_mv,
+    norm,
     ravel,
     reciprocal,
-    structure_of,
     unravel,
 )
-from .pcg import PCG, Vector
+from .pcg import Vector, conjugate_gradients, default_max_steps
 from .sketch.kernel import (
     DEFAULT_MEMORY,
     affordable_rank,
@@ -32,40 +32,23 @@ from .sketch.plan import make_plan
 from .sketch.sketch import draw
 
 _MAX_FILL = 0.9
-
-
-class _Normal(AbstractSymmetricOperator):
-    """DAᵀAD for a diagonal D, on flat vectors."""
-
-    tall: lx.AbstractLinearOperator
-    scale: Vector
-
-    def _mv(self, vector: Vector) -> Vector:
-        return self.scale * flat_mv(self.tall.T @ self.tall)(self.scale * vector)
-
-    def in_structure(self) -> Structure:
-        return structure_of(self.scale)
-
-
-class _Preconditioner(AbstractSymmetricOperator):
-    """A multiple of (DYᵀYD + shift·I)⁻¹."""
-
-    rows: Float[Array, "k n"]
-    scale: Vector
-    lower: Float[Array, "k k"]
-
-    def _mv(self, vector: Vector) -> Vector:
-        weights = jsl.cho_solve((self.lower, True), self.rows @ (self.scale * vector))
-        return vector - self.scale * (weights @ self.rows)
-
-    def in_structure(self) -> Structure:
-        return structure_of(self.scale)
+_INNER_RTOL = 1e-4  # Of one round of refinement.
 
 
 class _State(eqx.Module):
-    normal: _Normal
-    preconditioner: _Preconditioner
+    tall: lx.AbstractLinearOperator
+    scale: Vector  # D, by which the columns of A are scaled.
+    rows: Float[Array, "k n"]
+    lower: Float[Array, "k k"]
     wide: bool = eqx.field(static=True)  # Whether the system is with Aᵀ, not A.
+
+
+class _Round(NamedTuple):
+    z: Vector
+    moved: Float[Array, ""]  # How far the last correction moved the fit.
+    steps: Int[Array, ""]
+    converged: Bool[Array, ""]
+    stalled: Bool[Array, ""]
 
 
 class SketchedPCG(lx.AbstractLinearSolver[_State]):
@@ -73,23 +56,34 @@ class SketchedPCG(lx.AbstractLinearSolver[_State]):
 
     Pass it as `linear_solver` to `optimistix.LevenbergMarquardt`. The damping rows
     of that solver's system [J; √λ·I] are recognised, and kept out of the sketch.
-    Any other real operator of full rank works too.
+    It also takes any real operator of full rank whose scaled columns have a condition
+    number below about eps^(−1/2).
+
+    It refines the solution on the residual b − Ax until a correction is below `rtol`
+    times the solution, or at the level of rounding.
 
     **Arguments:**
 
-    - `solver`: the `PCG` for the normal equations, whose statistics are returned.
+    - `rtol`: that tolerance.
+    - `max_steps`, `truncate`: as in `PCG`.
     - `max_rank`, `memory`, `key`: as in `SketchPolicy` and `HFNGD`.
+
+    **Statistics:** `"num_steps"` and `"converged"`.
     """
 
-    solver: PCG = eqx.field(default_factory=PCG)
+    rtol: float = 1e-10
+    max_steps: int | None = None
+    truncate: bool = False
     max_rank: int = 1024
     memory: int = DEFAULT_MEMORY
     key: PRNGKeyArray | None = None
 
     def __check_init__(self) -> None:
-        if not isinstance(self.solver, PCG):
-            raise TypeError("`solver` is no PCG. Pass one, as `PCG(rtol=1e-8)`.")
+        check_tolerances(rtol=self.rtol)
         check_count(self.max_rank, "max_rank")
+        check_count(self.memory, "memory")
+        if self.max_steps is not None:
+            check_count(self.max_steps, "max_steps")
 
     def init(
         self, operator: lx.AbstractLinearOperator, options: dict[str, Any]
@@ -122,27 +116,64 @@ class SketchedPCG(lx.AbstractLinearSolver[_State]):
 
         start = jnp.asarray(1 / 8, dtype), kernel, jnp.ones((), dtype)
         _, lower, _ = jax.lax.while_loop(crowded, raise_shift, start)
-        return _State(
-            _Normal(tall, scale), _Preconditioner(sketch.factor, scale, lower), wide
-        )
+        return _State(tall, scale, sketch.factor, lower, wide)
 
     def compute(
         self, state: _State, vector: PyTree[Array], options: dict[str, Any]
     ) -> tuple[PyTree[Array], lx.RESULTS, dict[str, Any]]:
-        tall, scale = state.normal.tall, state.normal.scale
-        rhs = ravel(vector if state.wide else tall.T.mv(vector))
-        z, result, stats = self.solver.compute(
-            self.solver.init(state.normal, {}),
-            scale * rhs,
-            {"preconditioner": state.preconditioner},
+        scale, push, pull = state.scale, flat_mv(state.tall), flat_mv(state.tall.T)
+        b = ravel(vector).astype(scale.dtype)
+        unit = binary_scale(scale * b if state.wide else b)
+        b, eps = b / unit, jnp.finfo(b.dtype).eps
+        max_steps = self.max_steps or default_max_steps(len(scale))
+
+        def precondition(v: Vector) -> Vector:
+            weights = jsl.cho_solve((state.lower, True), state.rows @ (scale * v))
+            return v - scale * (weights @ state.rows)
+
+        def refine(now: _Round) -> _Round:
+            image = push(scale * now.z)
+            gradient = scale * (b - pull(image) if state.wide else pull(b - image))
+            size = binary_scale(gradient)
+            inner = max(self.rtol, _INNER_RTOL)
+            run = conjugate_gradients(
+                lambda v: scale * pull(push(scale * v)),
+                precondition,
+                gradient / size,
+                max_steps - now.steps,
+                lambda run: run.has_fallen_by(inner),
+            )
+            correction = size * run.x
+            z, change = now.z + correction, norm(correction)
+            solved = run.has_fallen_by(inner) | ~jnp.any(gradient)
+            moved = jnp.sqrt(jnp.abs(run.x @ gradient)) * jnp.sqrt(size)
+            stalled = (solved | run.broke_down) & ~(2 * moved < now.moved)
+            # A stall is rounding's doing if the correction hardly moves the fit.
+            harmless = moved <= eps**0.75 * norm(image if state.wide else b)
+            rtol = jnp.where(stalled, max(self.rtol, eps ** (1 / 3)), self.rtol)
+            small = change <= rtol.astype(z.dtype) * norm(z)
+            converged = (solved & small) | (stalled & harmless)
+            return _Round(z, moved, now.steps + run.steps, converged, stalled)
+
+        no, inf = jnp.array(False), jnp.full((), jnp.inf, b.dtype)
+        end = jax.lax.while_loop(
+            lambda now: ~now.converged & ~now.stalled & (now.steps < max_steps),
+            refine,
+            _Round(jnp.zeros_like(scale), inf, jnp.int32(0), no, no),
         )
-        x = unravel(tall.in_structure(), scale * z)
-        return tall.mv(x) if state.wide else x, result, stats
+        codes = lx.RESULTS
+        result = codes.successful if self.truncate else codes.max_steps_reached
+        result = codes.where(end.stalled, codes.stagnation, result)
+        result = codes.where(end.converged, codes.successful, result)
+        result = codes.where(jnp.all(jnp.isfinite(b)), result, codes.nonfinite_input)
+        x = unravel(state.tall.in_structure(), unit * scale * end.z)
+        stats = {"num_steps": end.steps, "converged": end.converged}
+        return state.tall.mv(x) if state.wide else x, result, stats
 
     def transpose(
         self, state: _State, options: dict[str, Any]
     ) -> tuple[_State, dict[str, Any]]:
-        return _State(state.normal, state.preconditioner, not state.wide), options
+        return dataclasses.replace(state, wide=not state.wide), options
 
     def conj(
         self, state: _State, options: dict[str, Any]

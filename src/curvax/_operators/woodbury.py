@@ -92,9 +92,8 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
             jnp.minimum(complement, damping) == 0,
             "With no damping a low-rank operator has no inverse. Pass a `damping` > 0.",
         )
-        return WoodburyInverseLinearOperator(
-            self, *_factorise(low_rank, damping, fixed.complement is None), complement
-        )
+        basis, triangle = _factorise(low_rank, damping, fixed.complement is None)
+        return WoodburyInverseLinearOperator(self, basis, triangle, complement)
 
 
 class WoodburyInverseLinearOperator(AbstractSymmetricOperator):

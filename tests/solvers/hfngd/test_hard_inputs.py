@@ -11,12 +11,17 @@ from numpy.testing import assert_allclose
 import curvax as cx
 
 
+def default(start):
+    """The default solver, but with the sketch where a network would have it."""
+    many = sum(np.size(leaf) for leaf in jax.tree.leaves(start)) > 32
+    return cx.HFNGD(policy=cx.SketchPolicy() if many else None)
+
+
 def solve(residual, start, solver=None, **kwargs):
-    solver = solver or cx.HFNGD()
+    solver = solver or default(start)
     return optx.least_squares(lambda y, _: residual(y), solver, start, **kwargs)
 
 
-# One unknown takes the dense path; forty copies of it take the sketch.
 sizes = pytest.mark.parametrize("size", [1, 40])
 
 
@@ -33,7 +38,7 @@ def test_neither_the_start_nor_the_units_matter(size):
 
     for start, factor in [(1e-12, 1.0), (0.0, 1.0), (1.0, 1e-12), (1.0, 1e12)]:
         y, args = jnp.full(size, start), jnp.array(factor)
-        solution = optx.least_squares(residual, cx.HFNGD(), y, args)
+        solution = optx.least_squares(residual, default(y), y, args)
         assert_allclose(solution.value, 7, rtol=1e-9)
 
 
@@ -130,6 +135,60 @@ def test_unknowns_in_wildly_different_units(size):
     solution = solve(lambda p: matrix @ (units * p) - data, jnp.zeros(size))
     expected = np.linalg.lstsq(matrix, data)[0]
     assert_allclose(units * solution.value, expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("policy", [None, cx.SketchPolicy()], ids=["default", "sketch"])
+def test_ill_conditioning_gives_the_minimum_or_a_failure(policy):
+    rng = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(rng.normal(size=(200, 50)), full_matrices=False)
+    data, solver = rng.normal(size=200), cx.HFNGD(policy=policy)
+
+    def residual(y, matrix):
+        return matrix @ y - data
+
+    for decades in 6, 8, 10:
+        matrix = left * np.logspace(0, -decades, 50) @ right
+        fit = optx.least_squares(residual, solver, jnp.zeros(50), matrix, throw=False)
+        if policy is None or fit.result == optx.RESULTS.successful:
+            least = (data @ data - np.sum((data @ left) ** 2)) / 2
+            assert fit.result == optx.RESULTS.successful
+            assert_allclose(fit.stats["loss"], least, rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [2, 40])
+def test_redundant_unknowns_do_not_drift(size):
+    rng = np.random.default_rng(0)
+    matrix = np.tile(rng.normal(size=(100, size // 2)), 2)
+    data = rng.normal(size=100)
+    solution = solve(lambda y: matrix @ y - data, jnp.zeros(size))
+    expected = np.linalg.lstsq(matrix, data)[0]
+    assert_allclose(matrix @ solution.value, matrix @ expected, atol=1e-7)
+    assert np.abs(solution.value).max() < 10
+
+
+def test_an_offset_does_not_make_the_residual_negligible():
+    x = np.linspace(-1, 1, 200)
+
+    def residual(p):
+        hidden = jnp.tanh(jnp.outer(x, p[0]) + p[1][None])
+        return hidden @ p[2] + p[3] - 1e5 - np.sin(25 * x)
+
+    start = (*np.random.default_rng(0).normal(size=(3, 30)), 1e5)
+    solution = solve(residual, start, cx.HFNGD(), throw=False)
+    assert solution.result != optx.RESULTS.successful or solution.stats["loss"] < 1e-4
+
+
+def test_columns_that_have_shrunk_do_not_hide_the_gradient():
+    t = np.linspace(0, 100, 50)
+
+    def residual(p):
+        return p[0] * jnp.exp(p[1] * t) + p[2] - 2 * np.exp(-0.05 * t) - 1
+
+    solution = solve(residual, jnp.array([1, 0.5, 0]), throw=False)
+    jacobian, r = jax.jacfwd(residual)(solution.value), residual(solution.value)
+    cosines = r @ jacobian / np.linalg.norm(jacobian, axis=0) / np.linalg.norm(r)
+    stationary = np.abs(cosines).max() < 1e-4 or np.linalg.norm(r) < 1e-10
+    assert stationary or solution.result != optx.RESULTS.successful
 
 
 @pytest.mark.filterwarnings("ignore:Complex support")

@@ -45,7 +45,8 @@ def test_a_float32_network_under_vmap():
     residuals, params = sine_fit("float32")
 
     def worst(frequency):
-        value = optx.least_squares(residuals, cx.HFNGD(), params, frequency).value
+        solver = cx.HFNGD(policy=cx.SketchPolicy())
+        value = optx.least_squares(residuals, solver, params, frequency).value
         return jnp.max(jnp.abs(residuals(value, frequency)))
 
     errors = jax.vmap(worst)(jnp.array([2, 4], "float32"))
@@ -61,7 +62,9 @@ def test_stepping_by_hand_is_repeatable_traces_once_and_prints(capsys):
         return residuals(y, args), None
 
     def train(seed, frequency):
-        solver = cx.HFNGD(key=jax.random.key(seed), verbose=True)
+        solver = cx.HFNGD(
+            policy=cx.SketchPolicy(), key=jax.random.key(seed), verbose=True
+        )
         y, args = params, jnp.array(frequency)
         state = solver.init(fn, y, args, {}, None, None, frozenset())
         for _ in range(5):
@@ -92,11 +95,24 @@ def test_the_rank_follows_the_memory_budget():
     assert used < budget + 12 * 2000 * 200 * 8
 
 
+def test_a_gather_over_many_rows_stays_within_bounds():
+    def fn(y, index):
+        return y[index] - 1, None
+
+    y, index, solver = jnp.zeros(300), jnp.arange(10**6) % 300, cx.HFNGD()
+    state = solver.init(fn, y, index, {}, None, None, frozenset())
+    step = jax.jit(lambda y, i, state: solver.step(fn, y, i, {}, state, frozenset()))
+    used = step.lower(y, index, state).compile().memory_analysis().temp_size_in_bytes
+    assert used < 2**28
+
+
 def test_rows_that_mix_fall_back_and_say_so():
     def residuals(y, _):
         return jax.lax.scan(lambda c, x: (c / 2 + x, c / 2 + x), 0.0, y)[1] - 1
 
-    solution = optx.least_squares(residuals, cx.HFNGD(), jnp.zeros(50))
+    solution = optx.least_squares(
+        residuals, cx.HFNGD(policy=cx.SketchPolicy()), jnp.zeros(50)
+    )
     assert solution.stats["sketch"] == cx.SKETCH.plain
     assert_allclose(solution.value, [1] + [0.5] * 49, rtol=1e-9)
 

@@ -46,8 +46,8 @@ class Deck:
 
     def deal(self, shuffle: UInt32[Array, " points"], buckets: int) -> Deal:
         """Deal each suit round the buckets, in the order that sorts `shuffle`."""
-        slots = np.arange(len(self.points), dtype=np.int32)
-        suit = self._suit.astype(np.int32)
+        slots = jnp.arange(len(self.points), dtype=jnp.int32)
+        suit = jnp.asarray(self._suit, jnp.int32)
         *_, order = jax.lax.sort((suit, shuffle, slots), num_keys=2)
         bucket = jnp.zeros_like(order).at[order].set(slots % buckets)
         tables = [self._table(i, order, buckets) for i in range(len(self._sums))]

@@ -70,6 +70,6 @@ def shifted_cholesky(
     """
     shifted = kernel + shift * jnp.eye(len(kernel), dtype=kernel.dtype)
     lower = jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
-    probe = jnp.resize(jnp.sign(signs.ravel()), len(kernel)).astype(kernel.dtype)
+    probe = jnp.resize(jnp.sign(signs.ravel()), kernel.shape[:1]).astype(kernel.dtype)
     image = jsl.solve_triangular(lower, probe, lower=True)
     return lower, jnp.clip(1 - shift * jnp.mean(image**2), 0, 0.999)

@@ -43,8 +43,20 @@ class Plan(NamedTuple):
         return sum(op.work() for op in self.program.operations)
 
     def bucket_work(self) -> int:
-        """The work that each further bucket adds."""
-        return sum(op.work() for op, sum_ in self.repeated if sum_ is None)
+        """The work that each further row adds; a pass fills one row a point."""
+        own = sum(op.work() for op, sum_ in self.repeated if sum_ is None)
+        return own + self.pass_work() // len(np.unique(self.point_of[:-1]))
+
+    def bucket_entries(self, buckets: int) -> int:
+        """Roughly the numbers that one bucket holds while it is computed."""
+        entries = 0
+        for op, sum_ in self.repeated:
+            if sum_ is None:
+                masked = sum(x.size for x in op.inputs if x in self.labels)
+                entries += op.entries() + masked
+            else:
+                entries += op.entries() + sum(x.size for x in op.inputs) // buckets
+        return entries
 
     def kind(self) -> Literal["batched", "partial", "plain"]:
         masked, heavy, fell_back = set(self.labels), 0, False
@@ -57,6 +69,8 @@ class Plan(NamedTuple):
                 heavy += op.work()
                 fell_back |= touches
         unknowns = sum(value.size for value in self.program.outputs)
+        if len(self.point_of) > 2 and not self.point_of[:-1].any():
+            return "plain"  # All residuals form one point, so each row takes a pass.
         if not fell_back and heavy <= _WEIGHT_WORK * unknowns:
             return "batched"
         mostly = 2 * self.bucket_work() > self.pass_work()

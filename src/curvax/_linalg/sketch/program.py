@@ -1,7 +1,7 @@
 """A linear function as a flat list of primitive operations."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -44,14 +44,29 @@ class Operation(NamedTuple):
         out = self.primitive.bind(*arrays, **params)  # pyright: ignore
         return out if self.primitive.multiple_results else [out]
 
+    def _inner(self) -> Iterator["Operation"]:
+        """The operations in a loop's body or a conditional's branches."""
+        for jaxpr in core.jaxprs_in_params(self.params):
+            for eqn in jaxpr.eqns:
+                sides = (
+                    [Value(x.aval) for x in xs] for xs in (eqn.invars, eqn.outvars)
+                )
+                yield Operation(eqn.primitive, eqn.params, *sides)
+
     def work(self) -> int:
         """Roughly the number of multiply-adds or array entries touched."""
-        work = max(value.size for value in self.inputs + self.outputs)
+        work = max((value.size for value in self.inputs + self.outputs), default=0)
         if self.name == "dot_general":
             (contracted, _), _ = self.params["dimension_numbers"]
             inner = math.prod(self.inputs[0].shape[axis] for axis in contracted)
             return max(work, inner * self.outputs[0].size)
-        return work
+        trips = self.params["length"] if self.name == "scan" else 1
+        return work + trips * sum(op.work() for op in self._inner())
+
+    def entries(self) -> int:
+        """Roughly the numbers that it writes, inner operations included."""
+        inner = sum(op.entries() for op in self._inner())
+        return inner + sum(value.size for value in self.outputs)
 
 
 class Program(NamedTuple):

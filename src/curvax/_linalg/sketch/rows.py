@@ -121,6 +121,6 @@ def map_buckets(
 
 def chunked(plan: Plan, buckets: int, entries: int) -> Int[Array, "chunks chunk"]:
     """The buckets in equal chunks; the last may run past the end."""
-    each = sum(value.size for op, _ in plan.repeated for value in op.outputs)
+    each = plan.bucket_entries(buckets)
     count = -(-buckets // 2 ** max(0, (entries // max(each, 1)).bit_length() - 1))
     return jnp.arange(count * -(-buckets // count), dtype=jnp.int32).reshape(count, -1)

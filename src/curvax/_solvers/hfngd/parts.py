@@ -105,10 +105,9 @@ class AbstractCurvature(abc.ABC):
         rhs = -gradient / unit
 
         def converged(run: Run) -> Flag:
-            if euclidean:
-                small = jnp.linalg.norm(run.residual) <= rtol * jnp.linalg.norm(rhs)
-            else:
-                small = run.energy <= rtol**2 * run.first_energy
+            if not euclidean:
+                return run.has_fallen_by(rtol)
+            small = jnp.linalg.norm(run.residual) <= rtol * jnp.linalg.norm(rhs)
             return (run.steps > 0) & small
 
         run = conjugate_gradients(

@@ -32,6 +32,8 @@ from .stopping import Watch, observe, start_watch
 
 # Up to this many unknowns a problem is taken for a curve fit, not a network.
 _MAX_FIT_UNKNOWNS = 32
+# Up to this (m + n)n², QR of J costs about as much as a sketch, and is more accurate.
+_MAX_DENSE_WORK = 10**8
 
 
 class HFNGDState(eqx.Module):
@@ -58,11 +60,11 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         by less than this fraction.
     - `atol`, `norm`: `optimistix.root_find` accepts a root where the `norm` of the
         residual is below `atol`. `least_squares` ignores both, and so ignores units.
-    - `residual_rtol`: the residual is negligible below this multiple of
-        ‖J·diag(y)‖_F, its sensitivity to relative changes of the unknowns. The
+    - `residual_rtol`: the residual is negligible below this multiple of its
+        sensitivity to the unknowns, once it has fallen by the square root of it. The
         default is eps^⅓, or zero with at most 32 unknowns. Pass zero to train on.
     - `policy`: the preconditioner policy. The default is `SketchPolicy()`, or
-        `DensePolicy()` with at most 32 unknowns.
+        `DensePolicy()` where J is small.
     - `control`: the step control. The default is `BoldControl()`, or
         `CautiousControl()` with at most 32 unknowns.
     - `memory`: the bytes that the policy may hold.
@@ -113,7 +115,9 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         self, shape: Shape
     ) -> tuple[AbstractPreconditionerPolicy, AbstractStepControl]:
         fit = shape.unknowns <= _MAX_FIT_UNKNOWNS
-        dense = fit and dense_entries(shape) * shape.dtype.itemsize <= shape.memory
+        work = (shape.residuals + shape.unknowns) * shape.unknowns**2
+        fits = dense_entries(shape) * shape.dtype.itemsize <= shape.memory
+        dense = fits and (fit or work <= _MAX_DENSE_WORK)
         return (
             self.policy or (DensePolicy() if dense else SketchPolicy()),
             self.control or (CautiousControl() if fit else BoldControl()),
@@ -226,14 +230,19 @@ def _step(
         jax.random.fold_in(key, state.steps),
     )
     report, control_state = control.step(model, curvature, state.control)
-    new_y = jnp.where(report.accepted, model.y + report.step, model.y)
 
     residual_rtol = solver.residual_rtol
     if residual_rtol is None:
         fit = model.shape.unknowns <= _MAX_FIT_UNKNOWNS
         residual_rtol = 0.0 if fit else model.eps ** (1 / 3)
-    watch, is_best = observe(
+    watch, accepted, is_best, retry = observe(
         state.watch, model, curvature, report, solver.rtol, residual_rtol
+    )
+    new_y = jnp.where(accepted, model.y + report.step, model.y)
+    control_state = jax.tree.map(
+        lambda fresh, kept: jnp.where(retry, fresh, kept),
+        control.init(model.shape),
+        control_state,
     )
     products = curvature.products + report.products
     stats = {

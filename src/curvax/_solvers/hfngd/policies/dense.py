@@ -59,15 +59,16 @@ class _Dense(AbstractCurvature):
     def __init__(self, model: Model, jacobian: Float[Array, "m n"], prepare: Prepare):
         super().__init__(model, column_norms(jacobian), prepare)
         self.jacobian = jacobian * self.scale[None]
-        self.floor = model.eps**1.5  # QR does not square the condition number.
+        self.floor = 100 * model.eps**2  # QR does not square the condition number.
         self.rank = jnp.int32(min(jacobian.shape))
         self.kind = SKETCH.dense
 
     def factor(self, damping: Scalar) -> Factor:
         m, n = self.jacobian.shape
-        shift = jnp.sqrt(damping) * jnp.eye(n, dtype=damping.dtype)
-        q, r = jnp.linalg.qr(jnp.concatenate([self.jacobian, shift]))
-        return super().factor(damping)._replace(data=(q[:m], r))
+        shift = jnp.maximum(damping, self.floor)
+        rows = jnp.sqrt(shift) * jnp.eye(n, dtype=shift.dtype)
+        q, r = jnp.linalg.qr(jnp.concatenate([self.jacobian, rows]))
+        return super().factor(damping)._replace(shift=shift, data=(q[:m], r))
 
     def precondition(self, factor: Factor, v: Unknowns) -> Unknowns:
         return jsl.cho_solve((factor.data[1], False), v)
@@ -85,7 +86,7 @@ class _Dense(AbstractCurvature):
         b = b * reciprocal(size)
         projected = b @ q
         x = -jsl.solve_triangular(r, projected)
-        gain = projected @ projected + factor.damping * (x @ x)
+        gain = projected @ projected + factor.shift * (x @ x)
         return Solve(size * x, b @ self.jacobian, gain, jnp.int32(0), jnp.array(True))
 
     def estimate(
