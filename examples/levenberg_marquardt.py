@@ -1,4 +1,4 @@
-"""The sketch inside optimistix's own solver: `python -m examples.levenberg_marquardt`."""
+"""The sketch in optimistix's solver: `python -m examples.levenberg_marquardt`."""
 
 import jax
 import optimistix as optx

@@ -175,7 +175,7 @@ def test_any_operator_in_float32_and_under_grad():
 
 def test_bad_input_names_the_cause():
     operator = lx.IdentityLinearOperator(jax.ShapeDtypeStruct((10**6,), "float64"))
-    with pytest.raises(ValueError, match="74.5 GiB"):
+    with pytest.raises(ValueError, match=r"74\.5 GiB"):
         cx.row_sketch(operator, 10**4, key=KEY)
     with pytest.raises(ValueError, match="rank"):
         cx.row_sketch(operator, 0, key=KEY)
