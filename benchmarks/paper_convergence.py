@@ -1,4 +1,4 @@
-"""The paper's Figure 2, on small Kovasznay: `python -m benchmarks.paper_convergence`."""
+"""The paper's Figure 2: `python -m benchmarks.paper_convergence`."""
 
 import argparse
 from statistics import median
@@ -15,7 +15,7 @@ GOAL = 1e-4
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--seconds", type=float, default=150)
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--output", default="docs/figures/paper-convergence.png")
     parser.add_argument("--resume", action="store_true", help="keep saved runs")

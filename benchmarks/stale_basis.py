@@ -15,7 +15,7 @@ from examples import kovasznay
 
 from .race import hfngd
 
-RANK, START, AGES, DAMPINGS = 100, 20, (0, 1, 3), (1e-2, 1e-4)
+RANK, START, AGES, DAMPINGS = 20, 20, (0, 1, 3), (1e-2, 1e-4)
 MAX_STEPS = 500
 
 
