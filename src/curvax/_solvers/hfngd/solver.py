@@ -51,7 +51,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
     """Hessian-free natural gradient descent: Gauss-Newton steps without the matrix.
 
     It succeeds at a stationary point, to `rtol` or to rounding, or once the residual
-    is negligible and the loss has not halved in 20 steps. It returns the iterate of
+    is negligible and the loss has stopped halving. It returns the iterate of
     least loss.
 
     **Arguments:**

@@ -14,6 +14,8 @@ from .parts import AbstractCurvature, Count, Flag, Report
 _IDLE_STEPS = 8
 # Steps in which the loss must halve for training to go on below the residual tolerance.
 _PATIENCE = 20
+# The same once the residual is this many times below it.
+_SHORT_PATIENCE, _FAR_BELOW = 5, 10
 # Steps with no measurable gain after which even an unexhausted search is given up.
 _HOPELESS_STEPS = 64
 
@@ -107,10 +109,12 @@ def observe(
     halved = 2**0.5 * size <= watch.milestone
     slow_steps = jnp.where(halved, 0, watch.slow_steps + 1)
     first = jnp.where(jnp.isinf(watch.first), model.size, watch.first)
+    negligible = residual_rtol * _sensitivity(model, curvature, watch.start)
+    patience = jnp.where(_FAR_BELOW * lowest <= negligible, _SHORT_PATIENCE, _PATIENCE)
     trained = (
-        (lowest <= residual_rtol * _sensitivity(model, curvature, watch.start))
+        (lowest <= negligible)
         & (lowest <= residual_rtol**0.5 * first)
-        & (exhausted | (slow_steps >= _PATIENCE))
+        & (exhausted | (slow_steps >= patience))
     )
 
     finite = jnp.isfinite(model.size) & jnp.all(jnp.isfinite(curvature.columns))
