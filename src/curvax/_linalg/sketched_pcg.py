@@ -10,7 +10,8 @@ import jax.scipy.linalg as jsl
 import lineax as lx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from .._checks import check_count, check_real_operator, check_tolerances
+from .._checks import check_count, check_fits, check_real_operator, check_tolerances
+from .._devices import Devices, default_memory
 from .._trees import (
     binary_scale,
     column_norms,
@@ -22,12 +23,8 @@ from .._trees import (
     unravel,
 )
 from .pcg import Vector, conjugate_gradients, default_max_steps
-from .sketch.kernel import (
-    DEFAULT_MEMORY,
-    affordable_rank,
-    lower_kernel,
-    shifted_cholesky,
-)
+from .sketch.cost import affordable_rank, sketch_entries
+from .sketch.kernel import lower_kernel, shifted_cholesky
 from .sketch.plan import make_plan
 from .sketch.sketch import draw
 
@@ -75,7 +72,7 @@ class SketchedPCG(lx.AbstractLinearSolver[_State]):
     max_steps: int | None = None
     truncate: bool = False
     max_rank: int = 1024
-    memory: int = DEFAULT_MEMORY
+    memory: int = eqx.field(default_factory=default_memory)
     key: PRNGKeyArray | None = None
 
     def __check_init__(self) -> None:
@@ -97,14 +94,18 @@ class SketchedPCG(lx.AbstractLinearSolver[_State]):
 
         pull, root_damping = _without_damping(tall, probe_key)
         plan = make_plan(pull, tall.out_structure())
-        rank = affordable_rank(plan, self.max_rank, dtype, self.memory)
+        devices = Devices(plan.program.constants()).count
+        entries = self.memory // dtype.itemsize
+        rank = affordable_rank(plan, self.max_rank, entries, devices)
+        needed = sketch_entries(plan, rank, devices)
+        check_fits("The smallest sketch", needed, dtype, "Raise `memory`.", self.memory)
         sketch = draw(plan, tall.in_structure(), rank, sketch_key)
         # D makes the damping one. A floor in proportion to each column keeps the
         # factorisation sound, whatever the units of the unknowns.
         floor = (jnp.finfo(dtype).eps * tall.in_size()) ** 0.5
         scale = reciprocal(jnp.hypot(root_damping, floor * column_norms(sketch.factor)))
         scale = jnp.where(scale > 0, scale, jnp.max(scale))
-        kernel = lower_kernel(sketch.factor, scale)
+        kernel = lower_kernel(sketch.factor, scale, rank)
 
         def crowded(carry: tuple) -> Array:
             shift, _, fill = carry

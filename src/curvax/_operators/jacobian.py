@@ -18,6 +18,7 @@ class Linear(NamedTuple):
     push: Callable[[PyTree], PyTree]  # The product with J.
     pull: Callable[[PyTree], PyTree]  # The product with Jᵀ.
     reverse_only: bool  # Whether `push` is the transpose of a custom reverse rule.
+    stored: list[Array]  # What the products keep of the evaluation.
 
     def jacobian(self) -> lx.AbstractLinearOperator:
         # Equinox warns of a jitted function that is held as an attribute.
@@ -38,10 +39,10 @@ def _transposed(fn: Callable, inputs: Structure) -> Callable[[PyTree], PyTree]:
 def linearise(fn: Callable[[PyTree], tuple[PyTree, Any]], y: PyTree[Array]) -> Linear:
     """Linearise `fn`, which returns a value and an auxiliary output, at `y`."""
     value, push, aux = jax.linearize(fn, y, has_aux=True)
-    inputs, push = structure_of(y), jax.jit(push)
+    inputs, stored, push = structure_of(y), jax.tree.leaves(push), jax.jit(push)
     pull = _transposed(push, inputs)
     # JAX can transpose the linearisation of a `custom_vjp`, but not evaluate it.
     reverse_only = _has_reverse_rule(push.trace(inputs).jaxpr.jaxpr)
     if reverse_only:
         push = _transposed(pull, structure_of(value))
-    return Linear(value, aux, inputs, push, pull, reverse_only)
+    return Linear(value, aux, inputs, push, pull, reverse_only, stored)

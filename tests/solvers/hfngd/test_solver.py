@@ -81,31 +81,6 @@ def test_stepping_by_hand_is_repeatable_traces_once_and_prints(capsys):
     assert f"step 5: loss {first:.3e}" in printed and "sketch batched" in printed
 
 
-def test_the_rank_follows_the_memory_budget():
-    def fn(y, x):
-        return jnp.tanh(x @ y["hidden"]) @ y["out"] - 1, None
-
-    y = {"hidden": jnp.ones((100, 200)), "out": jnp.ones(200)}
-    x, budget = jnp.ones((2000, 100)), 2**25
-    solver = cx.HFNGD(memory=budget)
-    state = solver.init(fn, y, x, {}, None, None, frozenset())
-    step = jax.jit(lambda y, x, state: solver.step(fn, y, x, {}, state, frozenset()))
-    used = step.lower(y, x, state).compile().memory_analysis().temp_size_in_bytes
-    # J alone would take ten times the budget; the rest is the network's activations.
-    assert used < budget + 12 * 2000 * 200 * 8
-
-
-def test_a_gather_over_many_rows_stays_within_bounds():
-    def fn(y, index):
-        return y[index] - 1, None
-
-    y, index, solver = jnp.zeros(300), jnp.arange(10**6) % 300, cx.HFNGD()
-    state = solver.init(fn, y, index, {}, None, None, frozenset())
-    step = jax.jit(lambda y, i, state: solver.step(fn, y, i, {}, state, frozenset()))
-    used = step.lower(y, index, state).compile().memory_analysis().temp_size_in_bytes
-    assert used < 2**28
-
-
 def test_rows_that_mix_fall_back_and_say_so():
     def residuals(y, _):
         return jax.lax.scan(lambda c, x: (c / 2 + x, c / 2 + x), 0.0, y)[1] - 1

@@ -1,61 +1,72 @@
-"""What turns a sketch into a preconditioner: its rank, YYᵀ and a Cholesky factor."""
+"""What turns a sketch into a preconditioner: YYᵀ and its Cholesky factor."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from ..._checks import check_fits
-from .plan import Plan
+from ..._devices import Devices
+from .cost import BLOCK_ENTRIES
 
-DEFAULT_MEMORY = 4 * 2**30
-
-_LEAST_RANK = 8
-# Y, its scaled blocks and the working space of the pass, in units of Y.
-_COPIES = 3
-# A sketch may cost this many reverse passes, or this much work if that is more.
-_MAX_PASSES, _FREE_WORK = 256, 10**9
 # Rows in a block of YYᵀ. Only the blocks of one triangle are multiplied.
 _BLOCK = 256
 
 
-def affordable_rank(plan: Plan, max_rank: int, dtype: DTypeLike, memory: int) -> int:
-    """The largest rank that is of use, is worth its cost and fits in `memory`."""
-    unknowns = sum(value.size for value in plan.program.outputs)
-    residuals = sum(value.size for value in plan.program.inputs)
-    check_least_sketch(unknowns, max_rank, dtype, memory)
-    work = max(_MAX_PASSES * plan.pass_work(), _FREE_WORK)
-    return min(
-        max_rank,
-        4 * min(unknowns, residuals) + _LEAST_RANK,
-        max(_MAX_PASSES // 2, work // max(plan.bucket_work(), 1)),
-        memory // (_COPIES * unknowns * jnp.dtype(dtype).itemsize),
-    )
-
-
-def check_least_sketch(
-    unknowns: int, max_rank: int, dtype: DTypeLike, memory: int
-) -> None:
-    entries = _COPIES * min(_LEAST_RANK, max_rank) * unknowns
-    check_fits("The smallest sketch", entries, dtype, "Raise `memory`.", memory)
+def folded(rows: Float[Array, "top n"], rank: int) -> Float[Array, "k n"]:
+    """Rows `rank` apart added together, which is again a sketch."""
+    parts = jnp.split(rows, len(rows) // rank)
+    return sum(parts[1:], parts[0])
 
 
 def lower_kernel(
-    rows: Float[Array, "k n"], scale: Float[Array, " n"]
+    rows: Float[Array, "top n"], scale: Float[Array, " n"], rank: int
 ) -> Float[Array, "k k"]:
-    """The lower block triangle of YYᵀ, where Y is `rows` with scaled columns."""
-    rank = len(rows)
-    # The barrier stops XLA from scaling a block again for each of its products.
-    blocks = jax.lax.optimization_barrier(
-        [rows[i : i + _BLOCK] * scale[None] for i in range(0, rank, _BLOCK)]
-    )
-    strips = [
-        jnp.concatenate([a @ b.T for b in blocks[: i + 1]], axis=1)
-        for i, a in enumerate(blocks)
-    ]
-    return jnp.concatenate(
-        [jnp.pad(x, ((0, 0), (0, rank - x.shape[1]))) for x in strips]
+    """The lower block triangle of YYᵀ, where Y is `rows` folded, with scaled columns.
+
+    It works through the columns in blocks, and so never copies Y.
+    """
+
+    def of_block(rows: Array, scale: Array) -> list[list[Array]]:
+        rows = folded(rows, rank)
+        # The barrier stops XLA from scaling a block again for each of its products.
+        blocks = jax.lax.optimization_barrier(
+            [rows[i : i + _BLOCK] * scale[None] for i in range(0, rank, _BLOCK)]
+        )
+        return [[a @ b.T for b in blocks[: i + 1]] for i, a in enumerate(blocks)]
+
+    def of_device(rows: Array, scale: Array) -> Float[Array, "k k"]:
+        strips = map(jnp.hstack, _sum_over_blocks(of_block, rows, scale))
+        return jnp.vstack(
+            [jnp.pad(x, ((0, 0), (0, rank - x.shape[1]))) for x in strips]
+        )
+
+    return Devices(rows).sum_over_columns(of_device, rows, scale)
+
+
+def _sum_over_blocks(
+    fn: Callable, rows: Float[Array, "k n"], scale: Float[Array, " n"]
+) -> list[list[Array]]:
+    n, count = len(scale), -(-rows.size // BLOCK_ENTRIES)
+    if count == 1:
+        return fn(rows, scale)
+    width = -(-n // count)
+
+    def part(index: Array) -> list[list[Array]]:
+        # The last block is moved back to fit, and skips the columns that are done.
+        start = jnp.minimum(index * width, n - width)
+        new = start + jnp.arange(width, dtype=start.dtype) >= index * width
+        return fn(
+            jax.lax.dynamic_slice_in_dim(rows, start, width, axis=1),
+            jnp.where(new, jax.lax.dynamic_slice_in_dim(scale, start, width), 0),
+        )
+
+    return jax.lax.fori_loop(
+        jnp.int32(0),
+        jnp.int32(count),
+        lambda index, total: jax.tree.map(jnp.add, total, part(index)),
+        jax.tree.map(jnp.zeros_like, jax.eval_shape(part, jnp.int32(0))),
     )
 
 

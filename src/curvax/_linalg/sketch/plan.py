@@ -30,6 +30,24 @@ class Plan(NamedTuple):
     repeated: list[tuple[Operation, Contraction | None]]
     labels: dict[Value, Labels]
     point_of: Labels  # For each label, the lowest-numbered residual of its point.
+    largest_point: int  # The most residuals that one point has.
+
+    @property
+    def unknowns(self) -> int:
+        return sum(value.size for value in self.program.outputs)
+
+    @property
+    def residuals(self) -> int:
+        return len(self.point_of) - 1
+
+    def passes(self, rank: int) -> int:
+        """The reverse passes that give every point its share of `rank` rows.
+
+        A pass gives a point one row. On a grid a point is a whole slice, and has
+        more residuals than a row's share.
+        """
+        needed = -(-rank * self.largest_point // self.residuals)
+        return rank // (rank // needed)
 
     def _contractions(self) -> list[Contraction]:
         return [sum_ for _, sum_ in self.repeated if sum_ is not None]
@@ -43,9 +61,19 @@ class Plan(NamedTuple):
         return sum(op.work() for op in self.program.operations)
 
     def bucket_work(self) -> int:
-        """The work that each further row adds; a pass fills one row a point."""
+        """The work that each further row adds, its share of a pass included."""
         own = sum(op.work() for op, sum_ in self.repeated if sum_ is None)
-        return own + self.pass_work() // len(np.unique(self.point_of[:-1]))
+        return own + self.pass_work() * self.largest_point // self.residuals
+
+    def shared_entries(self) -> int:
+        """The numbers that all buckets read, and that are held meanwhile."""
+        read = {
+            x
+            for op, sum_ in self.repeated
+            for x in op.inputs
+            if x in self.labels or sum_ is not None
+        }
+        return sum(x.size for x in read)
 
     def bucket_entries(self, buckets: int) -> int:
         """Roughly the numbers that one bucket holds while it is computed."""
@@ -68,10 +96,9 @@ class Plan(NamedTuple):
             if op.name not in LIGHT:
                 heavy += op.work()
                 fell_back |= touches
-        unknowns = sum(value.size for value in self.program.outputs)
-        if len(self.point_of) > 2 and not self.point_of[:-1].any():
+        if self.largest_point == self.residuals > 1:
             return "plain"  # All residuals form one point, so each row takes a pass.
-        if not fell_back and heavy <= _WEIGHT_WORK * unknowns:
+        if not fell_back and heavy <= _WEIGHT_WORK * self.unknowns:
             return "batched"
         mostly = 2 * self.bucket_work() > self.pass_work()
         return "plain" if mostly or not self._contractions() else "partial"
@@ -131,4 +158,5 @@ def _follow(program: Program, given_up: set[int]) -> Plan:
             labels.update(zip(op.outputs, map(points.tidy, outcome), strict=True))
         else:
             repeated.append((op, outcome))
-    return Plan(program, shared, repeated, labels, points.root)
+    largest = int(np.bincount(points.root).max())
+    return Plan(program, shared, repeated, labels, points.root, largest)

@@ -77,6 +77,10 @@ class Program(NamedTuple):
     def input_structure(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.inputs]
 
+    def constants(self) -> list[Array]:
+        values = (x for op in self.operations for x in op.inputs)
+        return [x.constant for x in values if x.constant is not None]
+
 
 def record(fn: Callable[[PyTree], PyTree], structure: Structure) -> Program:
     """The operations of `fn` that depend on its input; the others are run here."""

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..._trees import ravel
+from .cost import chunk_size
 from .dealing import Deal
 from .plan import Plan
 from .program import Operation, Value
 from .rules import Contraction, other_axes
+
+Carry = TypeVar("Carry")
 
 
 class _Outer(NamedTuple):
@@ -111,16 +115,22 @@ def row_function(
     return row
 
 
-def map_buckets(
-    fn: Callable[[Int[Array, ""]], Array], plan: Plan, buckets: int, entries: int
-) -> Float[Array, "buckets ..."]:
-    """`fn` of every bucket, in chunks that hold about `entries` numbers at once."""
-    chunks = chunked(plan, buckets, entries)
-    return jax.lax.collapse(jax.lax.map(jax.vmap(fn), chunks), 0, 2)[:buckets]
+def over_chunks(
+    fn: Callable[[Carry, Int[Array, " chunk"], Array], Carry],
+    start: Carry,
+    row: Callable[[Int[Array, ""]], Float[Array, " n"]],
+    plan: Plan,
+    buckets: int,
+) -> Carry:
+    """Fold `fn(carry, chunk, rows)` over the buckets, a chunk at a time.
 
-
-def chunked(plan: Plan, buckets: int, entries: int) -> Int[Array, "chunks chunk"]:
-    """The buckets in equal chunks; the last may run past the end."""
-    each = plan.bucket_entries(buckets)
-    count = -(-buckets // 2 ** max(0, (entries // max(each, 1)).bit_length() - 1))
-    return jnp.arange(count * -(-buckets // count), dtype=jnp.int32).reshape(count, -1)
+    The last chunk ends at the last bucket, so it may repeat some.
+    """
+    size = chunk_size(plan, buckets)
+    firsts = np.minimum(np.arange(0, buckets, size), buckets - size)
+    chunks = np.add.outer(firsts, np.arange(size)).astype(np.int32)
+    return jax.lax.scan(
+        lambda carry, chunk: (fn(carry, chunk, jax.vmap(row)(chunk)), None),
+        start,
+        chunks,
+    )[0]

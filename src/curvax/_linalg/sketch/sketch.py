@@ -13,14 +13,12 @@ from ..._checks import (
     check_real_operator,
     check_shapes,
 )
+from ..._devices import Devices
 from ..._operators.low_rank import GramLinearOperator
-from ..._trees import Structure, dtype_of, ravel, size_of, structure_of, unravel
+from ..._trees import Structure, dtype_of, ravel, structure_of, unravel
 from .dealing import Deck
 from .plan import Plan, make_plan
-from .rows import chunked, map_buckets, row_function
-
-# Numbers held at once by a chunk of buckets.
-_CHUNK_ENTRIES = 2**22
+from .rows import over_chunks, row_function
 
 
 class RowSketch(GramLinearOperator):
@@ -93,23 +91,30 @@ def row_sketch(
 
 
 def draw(plan: Plan, unknowns: Structure, rank: int, key: PRNGKeyArray) -> RowSketch:
+    """The sketch of that plan, with its columns divided among the devices."""
     deck, residuals = Deck(plan), plan.program.input_structure()
-    # One pass fills at most a row for each point, so few points need more passes.
-    passes = -(-rank // len(deck.points))
+    devices, passes = Devices(plan.program.constants()), plan.passes(rank)
     buckets = rank // passes
 
-    def one_pass(bits: Array) -> tuple[Array, Array, Array]:
+    def add_pass(factor: Array, drawn: tuple[Array, Array]) -> tuple[Array, tuple]:
+        first, bits = drawn
         size = jnp.asarray(passes**-0.5, dtype_of(residuals))
         signs = jnp.where(bits & 1 == 1, size, -size)
         deal = deck.deal(bits[: len(deck.points)] >> 1, buckets)
         row = row_function(plan, unravel(residuals, signs), deal)
-        rows = map_buckets(row, plan, buckets, _CHUNK_ENTRIES)
-        return rows, signs, deal.bucket_of[:-1]
 
-    bits = jax.random.bits(key, (passes, size_of(residuals)), jnp.uint32)
-    rows, signs, bucket_of = jax.lax.map(one_pass, bits)
-    factor = jnp.pad(jax.lax.collapse(rows, 0, 2), ((0, rank % passes), (0, 0)))
-    bucket_of += buckets * jnp.arange(passes, dtype=jnp.int32)[:, None]
+        def write(factor: Array, chunk: Array, rows: Array) -> Array:
+            rows, place = devices.split(rows, 1), first + chunk[0]
+            factor = jax.lax.dynamic_update_slice_in_dim(factor, rows, place, 0)
+            return devices.split(factor, 1)
+
+        factor = over_chunks(write, factor, row, plan, buckets)
+        return factor, (signs, first + deal.bucket_of[:-1])
+
+    factor = devices.split(jnp.zeros((rank, plan.unknowns), dtype_of(unknowns)), 1)
+    firsts = buckets * jnp.arange(passes, dtype=jnp.int32)
+    bits = jax.random.bits(key, (passes, plan.residuals), jnp.uint32)
+    factor, (signs, bucket_of) = jax.lax.scan(add_pass, factor, (firsts, bits))
     return RowSketch(factor, unknowns, signs, bucket_of, plan.kind())
 
 
@@ -131,13 +136,12 @@ def gram_diagonal(jacobian: lx.AbstractLinearOperator) -> PyTree[Array]:
         chosen = (jnp.asarray(place, index.dtype) == index).astype(dtype_of(residuals))
         row = row_function(plan, jax.tree.leaves(unravel(residuals, chosen)), deal)
 
-        def add_chunk(total: Array, buckets: Array) -> tuple[Array, None]:
-            squares = (
-                jnp.where(buckets[:, None] < count, jax.vmap(row)(buckets), 0) ** 2
-            )
-            return total + jnp.sum(squares, axis=0), None
+        def add(carry: tuple, chunk: Array, rows: Array) -> tuple[Array, Array]:
+            total, done = carry
+            squares = jnp.where(chunk[:, None] > done, rows, 0) ** 2
+            return total + jnp.sum(squares, axis=0), chunk[-1]
 
-        return jax.lax.scan(add_chunk, total, chunked(plan, count, _CHUNK_ENTRIES))[0]
+        return over_chunks(add, (total, jnp.int32(-1)), row, plan, count)[0]
 
     unknowns = jacobian.in_structure()
     zero = jnp.zeros(jacobian.in_size(), dtype_of(unknowns))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
+from ..._devices import Devices
 from ..._operators.jacobian import linearise
 from ..._trees import Structure, dtype_of, norm, ravel, size_of, structure_of, unravel
 
@@ -21,19 +22,20 @@ class Shape(NamedTuple):
     unknowns: int
     residuals: int
     dtype: jnp.dtype
-    memory: int  # The bytes that a policy may hold.
+    memory: int  # The bytes that a whole step may hold on each device.
 
 
 class Model:
     """A residual function and its linearisation at `y`.
 
     **Attributes:** `y`, `residual` and its norm `size`; `eps`, the precision of the
-    coarsest leaf; `linear`, the linearisation on pytrees; and `shape`.
+    coarsest leaf; `linear`, the linearisation on pytrees; `shape`; and `devices`.
     """
 
     def __init__(self, fn: Callable, y: PyTree[Array], args: Any, memory: int):
         self._fn = lambda y: fn(y, args)
         self.linear = linearise(self._fn, y)
+        self.devices = Devices((self.linear.value, args, y))
         self.outputs: Structure = structure_of(self.linear.value)
         self.shape = Shape(size_of(y), size_of(self.outputs), dtype_of(y), memory)
         self.y: Unknowns = ravel(y)

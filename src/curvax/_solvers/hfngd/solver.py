@@ -11,8 +11,9 @@ from jax.core import Tracer
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..._checks import check_count, check_tolerances, finite_residual, real_arrays
-from ..._linalg.sketch.kernel import DEFAULT_MEMORY
+from ..._devices import Devices, default_memory
 from ..._trees import dtype_of, ravel, size_of, structure_of, unravel
+from .budget import check_step_fits
 from .controls.bold import BoldControl
 from .controls.cautious import CautiousControl
 from .controls.line_search import LineSearchControl
@@ -67,7 +68,8 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         `DensePolicy()` where J is small.
     - `control`: the step control. The default is `BoldControl()`, or
         `CautiousControl()` with at most 32 unknowns.
-    - `memory`: the bytes that the policy may hold.
+    - `memory`: the bytes that a step may hold on each device. The default is three
+        quarters of an accelerator's memory, or half of the host's.
     - `key`: the source of the sketches. The default is a fixed one.
     - `verbose`: whether to print the statistics at every step.
 
@@ -82,7 +84,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
     residual_rtol: float | None = eqx.field(default=None, kw_only=True)
     policy: AbstractPreconditionerPolicy | None = eqx.field(default=None, kw_only=True)
     control: AbstractStepControl | None = eqx.field(default=None, kw_only=True)
-    memory: int = eqx.field(default=DEFAULT_MEMORY, kw_only=True)
+    memory: int = eqx.field(default_factory=default_memory, kw_only=True)
     key: PRNGKeyArray | None = eqx.field(default=None, kw_only=True)
     verbose: bool = eqx.field(default=False, kw_only=True)
 
@@ -164,7 +166,17 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
             start_watch(flat),
         )
         # Result codes hold NumPy arrays, which jit would tell from a step's output.
-        return jax.tree.map(jnp.asarray, state)
+        return Devices((residual, args, y)).replicate(jax.tree.map(jnp.asarray, state))
+
+    def renew(self, y: PyTree[Array], state: HFNGDState) -> HFNGDState:
+        """The state for going on from `y` after `args` has changed.
+
+        Unlike `init`, it keeps the damping, the rank and the totals.
+        """
+        flat = ravel(y)
+        fresh = flat, jax.tree.map(jnp.asarray, start_watch(flat))
+        state = eqx.tree_at(lambda state: (state.best, state.watch), state, fresh)
+        return Devices(y).replicate(state)
 
     def step(
         self,
@@ -221,6 +233,7 @@ def _step(
         return real_arrays(residual, "fn(y, args)"), aux
 
     model = Model(checked, y, args, solver.memory)
+    check_step_fits(model)
     policy, control = solver._parts(model.shape)
     key = jax.random.key(0) if solver.key is None else solver.key
     curvature, policy_state = policy.build(
@@ -270,4 +283,5 @@ def _step(
             step=state.steps,
             **numbers,
         )
-    return unravel(model.linear.inputs, new_y), state, model.linear.aux
+    y, state = model.devices.replicate((unravel(model.linear.inputs, new_y), state))
+    return y, state, model.linear.aux

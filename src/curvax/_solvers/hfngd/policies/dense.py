@@ -7,6 +7,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ...._checks import check_fits
 from ...._trees import column_norms, norm, reciprocal
+from ..budget import check_step_fits
 from ..model import Model, Residuals, Scalar, Shape, Unknowns
 from ..parts import (
     SKETCH,
@@ -45,6 +46,7 @@ class DensePolicy(AbstractPreconditionerPolicy):
         self, model: Model, state: None, prepare: Prepare, key: PRNGKeyArray
     ) -> tuple[AbstractCurvature, None]:
         n, m, dtype, _ = model.shape
+        check_step_fits(model, dense_entries(model.shape), "A step with the dense J")
         by_rows = model.linear.reverse_only and m <= _MAX_REVERSE_PASSES
         product, count = (model.pull, m) if by_rows else (model.push, n)
         stacked = jax.lax.map(

@@ -11,6 +11,7 @@ from ...._checks import check_count, check_fits, check_tolerances
 from ...._linalg.eigen.recurrence import single_run
 from ...._linalg.eigen.ritz import sweep
 from ...._operators.woodbury import woodbury_solve
+from ..budget import check_step_fits
 from ..model import Model, Scalar, Shape, Unknowns
 from ..parts import (
     AbstractCurvature,
@@ -46,7 +47,7 @@ class EigenPolicy(AbstractPreconditionerPolicy):
     **Arguments:**
 
     - `rank`, `increment`, `max_rank`: where k starts, how it grows and where it
-        stops. It also stops at n and at the memory budget.
+        stops. It also stops at n and at half of the memory budget.
     - `interval`, `alpha`, `epsilon`, `sweeps`: as above. The paper gives a value for
         the first alone.
     - `nystrom`: whether to put λ_k + μ in place of μ on the complement of V.
@@ -73,13 +74,16 @@ class EigenPolicy(AbstractPreconditionerPolicy):
         rank = min(self.rank, self.max_rank, n)
         cure = "Lower `rank`, or raise `HFNGD(memory=...)`."
         check_fits(f"A basis of rank {rank}", _COPIES * rank * n, dtype, cure, memory)
-        capacity = min(self.max_rank, n, memory // (_COPIES * n * dtype.itemsize))
+        # The linearisation's size is not known yet, so it is left half of the budget.
+        fitting = max(rank, memory // (2 * _COPIES * n * dtype.itemsize))
+        capacity = min(self.max_rank, n, fitting)
         rows = jnp.zeros((capacity, n), dtype)
         return _Basis(rows[:, 0], rows, jnp.int32(rank), jnp.int32(0))
 
     def build(
         self, model: Model, state: _Basis, prepare: Prepare, key: PRNGKeyArray
     ) -> tuple[AbstractCurvature, _Basis]:
+        check_step_fits(model, _COPIES * state.rows.size, "A step with this basis")
         probe_key, start_key, run_key = jax.random.split(key, 3)
         curvature = _Eigen(model, probed_columns(model, probe_key), prepare)
         capacity, n = state.rows.shape

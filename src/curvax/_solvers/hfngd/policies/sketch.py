@@ -10,15 +10,13 @@ import jax.scipy.linalg as jsl
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...._checks import check_count
-from ...._linalg.sketch.kernel import (
-    affordable_rank,
-    check_least_sketch,
-    lower_kernel,
-    shifted_cholesky,
-)
+from ...._devices import one_at_a_time
+from ...._linalg.sketch.cost import affordable_rank, sketch_entries
+from ...._linalg.sketch.kernel import folded, lower_kernel, shifted_cholesky
 from ...._linalg.sketch.plan import Plan, make_plan
 from ...._linalg.sketch.sketch import RowSketch, draw
 from ...._trees import column_norms
+from ..budget import check_step_fits, spare_entries
 from ..model import Model, Residuals, Scalar, Shape, Unknowns
 from ..parts import (
     SKETCH,
@@ -41,14 +39,6 @@ def _unpacked(packed: Packed, rank: int) -> Float[Array, "k k"]:
     return packed[: rank**2].reshape(rank, rank).T
 
 
-def _folded(rows: Float[Array, "top n"], rank: int) -> Float[Array, "k n"]:
-    """Rows `rank` apart added together, which is again a sketch."""
-    if len(rows) == rank:
-        return rows
-    ones = jnp.ones(len(rows) // rank, rows.dtype)
-    return (ones @ rows.reshape(len(ones), -1)).reshape(rank, -1)
-
-
 class _State(NamedTuple):
     level: Count  # The index of the rank in use.
     least_shift: Scalar
@@ -58,7 +48,7 @@ class SketchPolicy(AbstractPreconditionerPolicy):
     """Precondition with (YᵀY + μI)⁻¹ for a row sketch Y of the Jacobian.
 
     The rank starts near 128 and doubles whenever the sketch fills up. A step costs
-    a few products, k²n operations and at most 3kn numbers.
+    a few products, k²n operations and kn numbers.
 
     **Arguments:**
 
@@ -72,12 +62,14 @@ class SketchPolicy(AbstractPreconditionerPolicy):
         check_count(self.max_rank, "max_rank")
 
     def init(self, shape: Shape) -> _State:
-        check_least_sketch(shape.unknowns, self.max_rank, shape.dtype, shape.memory)
         return _State(jnp.int32(0), jnp.zeros((), shape.dtype))
 
-    def _ranks(self, shape: Shape, plan: Plan) -> list[int]:
+    def _ranks(self, model: Model, plan: Plan) -> list[int]:
         """The ranks that a step may use, each twice the one before."""
-        top = affordable_rank(plan, self.max_rank, shape.dtype, shape.memory)
+        devices = model.devices.count
+        top = affordable_rank(plan, self.max_rank, spare_entries(model), devices)
+        needed = sketch_entries(plan, top, devices)
+        check_step_fits(model, needed, "A step with the smallest sketch")
         levels = max(1, (top // _FIRST_RANK).bit_length())
         return [top >> (levels - 1) << level for level in range(levels)]
 
@@ -85,7 +77,7 @@ class SketchPolicy(AbstractPreconditionerPolicy):
         self, model: Model, state: _State, prepare: Prepare, key: PRNGKeyArray
     ) -> tuple[AbstractCurvature, _State]:
         plan = make_plan(model.linear.pull, model.outputs)
-        ranks = self._ranks(model.shape, plan)
+        ranks = self._ranks(model, plan)
         sketch = draw(plan, model.linear.inputs, ranks[-1], key)
         return _Sketched(model, prepare, sketch, ranks, state), state
 
@@ -114,36 +106,40 @@ class _Sketched(AbstractCurvature):
         ranks: list[int],
         state: _State,
     ):
-        columns = column_norms(_folded(sketch.factor, ranks[0]))
+        columns = column_norms(folded(sketch.factor, ranks[0]))
         super().__init__(model, columns, prepare)
         self.sketch, self.ranks, self.level = sketch, ranks, state.level
         self.rank = jnp.asarray(ranks, jnp.int32)[state.level]
         self.kind = getattr(SKETCH, sketch.kind)
-        self.kernel = self._at_rank(self._kernel)
+        self.kernel = self._at_rank(self._kernel, sketch.factor, self.scale)
         trace = jnp.sum((self.scale * columns) ** 2)
         self.least_shift = jnp.maximum(self.floor * trace, state.least_shift)
 
     def _at_rank(self, fn: Callable, *args: Array) -> Any:
+        """`fn(rank, *args)`. Under vmap too, only the rank in use is computed."""
         branches = [functools.partial(fn, rank) for rank in self.ranks]
-        return jax.lax.switch(self.level, branches, *args)
+        switch = one_at_a_time(lambda level, *xs: jax.lax.switch(level, branches, *xs))
+        return switch(self.level, *args)
 
     def _packed(self, square: Float[Array, "k k"]) -> Packed:
         packed = jnp.zeros(self.ranks[-1] ** 2, square.dtype)
         flat = jax.lax.optimization_barrier(square.T.ravel())
         return jax.lax.dynamic_update_slice(packed, flat, (0,))
 
-    def _kernel(self, rank: int) -> Packed:
-        return self._packed(lower_kernel(_folded(self.sketch.factor, rank), self.scale))
+    def _kernel(self, rank: int, rows: Array, scale: Unknowns) -> Packed:
+        return self._packed(lower_kernel(rows, scale, rank))
 
-    def _cholesky(self, rank: int, shift: Scalar) -> tuple[Packed, Scalar]:
-        kernel = _unpacked(self.kernel, rank)
-        lower, fill = shifted_cholesky(kernel, shift, self.sketch.signs)
+    def _cholesky(
+        self, rank: int, kernel: Packed, shift: Scalar, signs: Array
+    ) -> tuple[Packed, Scalar]:
+        lower, fill = shifted_cholesky(_unpacked(kernel, rank), shift, signs)
         return self._packed(lower), fill
 
     def factor(self, damping: Scalar) -> Factor:
         def attempt(carry: tuple) -> tuple:
             shift = 8 * carry[0]
-            return shift, *self._at_rank(self._cholesky, shift), carry[3] + 1
+            inputs = self.kernel, shift, self.sketch.signs
+            return shift, *self._at_rank(self._cholesky, *inputs), carry[3] + 1
 
         def failed(carry: tuple) -> Array:
             return jnp.isnan(carry[2]) & (carry[3] < 6)

@@ -1,0 +1,79 @@
+"""The devices that a computation runs on: their memory, and sharding across them."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import psutil
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Float, PyTree
+
+
+def default_memory() -> int:
+    """Three quarters of what JAX may take on an accelerator, or half of the host's."""
+    device = jax.local_devices()[0]
+    limit = (device.memory_stats() or {}).get("bytes_limit")
+    return 3 * limit // 4 if limit else psutil.virtual_memory().total // 2
+
+
+def one_at_a_time(fn: Callable) -> Callable:
+    """`fn`, which `vmap` turns into a loop. It must close over no traced array.
+
+    On a CPU a batched LAPACK call blocks one of XLA's threads while others do its
+    work, so as many independent calls as there are threads wait for ever. Wrap those
+    that can run side by side. Reverse mode cannot pass through the result.
+    """
+    return jax.custom_batching.sequential_vmap(fn)
+
+
+class Devices:
+    """The mesh that the arrays of a pytree are on. Most often it is one device."""
+
+    def __init__(self, tree: PyTree):
+        arrays = filter(eqx.is_array, jax.tree.leaves(tree))
+        meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+        self.mesh: AbstractMesh | None = next((m for m in meshes if m.size > 1), None)
+        self.count = self.mesh.size if self.mesh else 1
+        if self.mesh and self.mesh.explicit_axes:
+            raise ValueError(
+                f"The mesh's axes {self.mesh.explicit_axes} are explicit, and curvax "
+                "leaves the layout to the compiler. Make the mesh with "
+                "`axis_types=(jax.sharding.AxisType.Auto, ...)`."
+            )
+        # Inside `shard_map` every device has a problem of its own.
+        if self.mesh and self.mesh.manual_axes:
+            self.mesh, self.count = None, 1
+
+    def _constrain(self, x: Array, *spec: tuple[str, ...] | None) -> Array:
+        assert self.mesh
+        sharding = NamedSharding(self.mesh, PartitionSpec(*spec))
+        return jax.lax.with_sharding_constraint(x, sharding)
+
+    def split(self, x: Array, axis: int) -> Array:
+        """`x` with one axis divided among the devices."""
+        if not self.mesh:
+            return x
+        return self._constrain(x, *[None] * (axis % x.ndim), self.mesh.axis_names)
+
+    def replicate(self, tree: PyTree[Array]) -> PyTree[Array]:
+        """`tree`, whole on every device."""
+        return jax.tree.map(self._constrain, tree) if self.mesh else tree
+
+    def sum_over_columns(
+        self,
+        fn: Callable[[Array, Array], Array],
+        rows: Float[Array, "k n"],
+        weights: Float[Array, " n"],
+    ) -> Array:
+        """The sum of `fn` over each device's columns, to which zeros add nothing."""
+        if not self.mesh:
+            return fn(rows, weights)
+        names, spare = self.mesh.axis_names, -len(weights) % self.count
+        return jax.shard_map(
+            lambda rows, weights: jax.lax.psum(fn(rows, weights), names),
+            mesh=self.mesh,
+            in_specs=(PartitionSpec(None, names), PartitionSpec(names)),
+            out_specs=PartitionSpec(),
+            check_vma=False,
+        )(jnp.pad(rows, ((0, 0), (0, spare))), jnp.pad(weights, (0, spare)))

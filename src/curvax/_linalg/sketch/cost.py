@@ -1,0 +1,47 @@
+"""What a sketch costs in memory, and the rank that is worth having."""
+
+import bisect
+
+from .plan import Plan
+
+LEAST_RANK = 8
+# Numbers held at once by a chunk of buckets, and by a block of Y's columns.
+CHUNK_ENTRIES, BLOCK_ENTRIES = 2**22, 2**23
+# A sketch may cost this many reverse passes, or this much work if that is more.
+_MAX_PASSES, _FREE_WORK = 256, 10**9
+
+
+def chunk_size(plan: Plan, buckets: int) -> int:
+    """How many buckets to compute at once, so that the chunks are nearly equal."""
+    fitting = max(1, CHUNK_ENTRIES // max(plan.bucket_entries(buckets), 1))
+    count = -(-buckets // 2 ** (fitting.bit_length() - 1))
+    return -(-buckets // count)
+
+
+def sketch_entries(plan: Plan, rank: int, devices: int = 1) -> int:
+    """The numbers that each device holds to draw a sketch and factor its kernel."""
+    passes = plan.passes(rank)
+    buckets, rows = rank // passes, rank * plan.unknowns // devices
+    chunk = chunk_size(plan, buckets) * plan.bucket_entries(buckets)
+    drawing = plan.shared_entries() // devices + chunk + 3 * passes * plan.residuals
+    factoring = 2 * min(rows, BLOCK_ENTRIES) + 6 * rank**2
+    # Evening out the devices' shares of Y copies them.
+    return rows * (1 if devices == 1 else 2) + drawing + factoring
+
+
+def affordable_rank(plan: Plan, max_rank: int, entries: int, devices: int = 1) -> int:
+    """The largest rank that is of use, is worth its cost and fits in `entries`.
+
+    It is no less than the least useful rank, which may not fit.
+    """
+    work = max(_MAX_PASSES * plan.pass_work(), _FREE_WORK)
+    wanted = min(
+        max_rank,
+        4 * min(plan.unknowns, plan.residuals) + LEAST_RANK,
+        max(_MAX_PASSES // 2, work // max(plan.bucket_work(), 1)),
+    )
+    ranks = range(min(LEAST_RANK, wanted), wanted + 1)
+    fitting = bisect.bisect(
+        ranks, entries, key=lambda rank: sketch_entries(plan, rank, devices)
+    )
+    return ranks[max(fitting - 1, 0)]
