@@ -1,5 +1,30 @@
-import os
+"""What must be set before JAX and LAPACK load. Subprocesses inherit it."""
 
-# Set before LAPACK loads. Its threads spin while they wait, which slows every small
-# factorisation a hundredfold when test workers share the cores.
+import os
+from importlib.metadata import version
+
+import pytest
+
+# LAPACK's threads spin while they wait, which slows every small factorisation a
+# hundredfold when test workers share the cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# Most tests spend their time compiling, so they ask for quick and plain code.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
+if version("jaxlib").startswith("0.10."):  # Later versions abort on this flag.
+    _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
+
+
+@pytest.fixture
+def optimised(monkeypatch):
+    """Compile with optimisations, for a test whose time goes on running the code."""
+    import jax
+
+    name = "jax_disable_most_optimizations"
+    before = jax.config.read(name)
+    monkeypatch.delenv(name.upper())
+    jax.config.update(name, False)
+    yield
+    jax.config.update(name, before)
