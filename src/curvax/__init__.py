@@ -3,6 +3,7 @@
 from ._conveniences.plots import plot_convergence as plot_convergence
 from ._conveniences.plots import plot_spectrum as plot_spectrum
 from ._linalg.eigen import *  # noqa: F403
+from ._linalg.hessian import HessianSolver as HessianSolver
 from ._linalg.pcg import PCG as PCG
 from ._linalg.sketch.sketch import RowSketch as RowSketch
 from ._linalg.sketch.sketch import gram_diagonal as gram_diagonal
