@@ -1,25 +1,25 @@
 """Train a network on Kovasznay flow: `python -m examples.kovasznay`."""
 
-import math
-
 import jax
 import jax.numpy as jnp
-import optimistix as optx
 
-import curvax as cx
-
+from .command import main
 from .networks import forward_laplacian, init_mlp, mlp
 from .problem import Problem, grid, mean_square_scaled, perimeter, relative_error
 
-VISCOSITY = 1 / 40
-DECAY = 1 / (2 * VISCOSITY) - math.sqrt(1 / (4 * VISCOSITY**2) + 4 * math.pi**2)
+REYNOLDS = 40.0
 BOX = (-0.5, -0.5), (1.0, 1.5)
+PAPER = {"width": 100}
 
 
-def exact_velocity(point):
-    amplitude, angle = jnp.exp(DECAY * point[0]), 2 * jnp.pi * point[1]
+def decay(reynolds):
+    return reynolds / 2 - (reynolds**2 / 4 + 4 * jnp.pi**2) ** 0.5
+
+
+def exact_velocity(point, reynolds=REYNOLDS):
+    amplitude, angle = jnp.exp(decay(reynolds) * point[0]), 2 * jnp.pi * point[1]
     u = 1 - amplitude * jnp.cos(angle)
-    v = DECAY / (2 * jnp.pi) * amplitude * jnp.sin(angle)
+    v = decay(reynolds) / (2 * jnp.pi) * amplitude * jnp.sin(angle)
     return jnp.stack([u, v])
 
 
@@ -33,7 +33,7 @@ def problem(key, width=50, derivatives=forward_laplacian):
     def navier_stokes(params, point):
         value, gradient, laplacian = derivatives(params, point)
         convection = value[0] * gradient[0, :2] + value[1] * gradient[1, :2]
-        momentum = convection + gradient[:, 2] - VISCOSITY * laplacian[:2]
+        momentum = convection + gradient[:, 2] - laplacian[:2] * (1 / REYNOLDS)
         return jnp.append(momentum, gradient[0, 0] + gradient[1, 1])
 
     def residuals(params, args):
@@ -74,10 +74,4 @@ def draw(params, path):
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    residuals, params, args, error = problem(jax.random.key(0))
-    print("Compiling, which takes about ten seconds.", flush=True)
-    solution = optx.least_squares(residuals, cx.HFNGD(verbose=True), params, args)
-    print(f"Relative L2 error of the velocity: {error(solution.value):.1e}")
-    draw(solution.value, "kovasznay.png")
-    print("Saved kovasznay.png.")
+    main("kovasznay", problem, PAPER, draw)

@@ -1,12 +1,15 @@
-"""Laplace's equation on the unit cube in ten dimensions."""
+"""Laplace's equation in ten dimensions: `python -m examples.poisson`."""
 
 import jax
 import jax.numpy as jnp
 
+from .command import main
 from .networks import forward_laplacian, init_mlp, mlp
+from .pictures import solution_and_error
 from .problem import Problem, mean_square_scaled, relative_error
 
 DIMENSION = 10
+PAPER = {"hidden": (512,) * 5}
 
 
 def exact(points):
@@ -42,3 +45,15 @@ def problem(key, hidden=(64,)):
 
     params = init_mlp(network_key, [DIMENSION, *hidden, 1])
     return Problem(residuals, params, sample(train_key), error)
+
+
+def draw(params, path):
+    x = jnp.linspace(0, 1, 100)
+    plane = jnp.stack(jnp.meshgrid(x, x, indexing="ij"), axis=-1).reshape(-1, 2)
+    points = jnp.full((len(plane), DIMENSION), 0.5).at[:, :2].set(plane)
+    fields = (u.reshape(100, 100) for u in (solution(params, points), exact(points)))
+    solution_and_error(path, "u, with the other x at ½", {"x₁": x, "x₂": x}, *fields)
+
+
+if __name__ == "__main__":
+    main("poisson", problem, PAPER, draw, resample=sample, resample_every=250)

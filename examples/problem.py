@@ -22,6 +22,11 @@ def relative_error(value, exact):
     return jnp.linalg.norm(value - exact) / jnp.linalg.norm(exact)
 
 
+def midpoints(lower, upper, count):
+    """The centres of `count` equal cells of an interval."""
+    return lower + (upper - lower) * (jnp.arange(count, dtype=float) + 0.5) / count
+
+
 def grid(lower, upper, count):
     """`count` × `count` points on a rectangle, as rows."""
     axes = (jnp.linspace(a, b, count) for a, b in zip(lower, upper, strict=True))

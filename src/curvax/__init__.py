@@ -1,7 +1,10 @@
 """Matrix-free curvature operators and Gauss-Newton solvers in JAX."""
 
+from ._conveniences.checkpoints import load_checkpoint as load_checkpoint
 from ._conveniences.plots import plot_convergence as plot_convergence
 from ._conveniences.plots import plot_spectrum as plot_spectrum
+from ._conveniences.training import Training as Training
+from ._conveniences.training import train as train
 from ._linalg.eigen import *  # noqa: F403
 from ._linalg.hessian import HessianSolver as HessianSolver
 from ._linalg.pcg import PCG as PCG

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from ..._trees import Structure
-from .labels import Labels, Points, point_axis
+from .labels import Labels, Points
 from .program import Operation, Program, Value, record
 from .rules import LIGHT, RULES, Contraction
 
@@ -122,14 +122,12 @@ def _chained(plan: Plan) -> Labels:
     """The residuals of points that have swallowed much of a batch.
 
     A stencil links each row to the next, and so makes one point of them all. The
-    sketch would be right, but would give them a single row.
+    sketch would be right, but every term would pay a pass for each of their rows.
     """
     chained = np.zeros(len(plan.point_of), bool)
     for labels in plan.labels.values():
-        if (axis := point_axis(labels)) is not None:
-            line = labels.min(tuple(a for a in range(labels.ndim) if a != axis))
-            points, counts = np.unique(plan.point_of[line], return_counts=True)
-            chained[points[counts > max(_LONGEST_CHAIN, len(line) // 4)]] = True
+        points, counts = np.unique(plan.point_of[labels], return_counts=True)
+        chained[points[counts > max(_LONGEST_CHAIN, labels.size // 4)]] = True
     return np.flatnonzero(chained[plan.point_of[:-1]])
 
 

@@ -1,0 +1,110 @@
+"""Any optimistix solver as three compiled functions, which keep the best iterate."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optimistix as optx
+from jaxtyping import Array, Bool, Float, PyTree
+
+from .._devices import Devices
+from .._solvers.hfngd import HFNGD
+from .._trees import dtype_of, ravel
+
+Solver = optx.AbstractLeastSquaresSolver | optx.AbstractMinimiser
+_NO_TAGS: frozenset[object] = frozenset()
+
+
+class Position(NamedTuple):
+    """Where a run stands. `best` and `loss` refer to the present `args`."""
+
+    y: PyTree[Array]
+    state: Any
+    best: PyTree[Array]
+    loss: Float[Array, ""]
+    done: Bool[Array, ""]
+    result: optx.RESULTS
+
+
+class Stepper(eqx.Module):
+    fn: Callable
+    solver: Solver
+    options: dict[str, Any]
+    has_aux: bool
+
+    def _residual(self, y: PyTree[Array], args: PyTree) -> tuple[PyTree[Array], Any]:
+        return self.fn(y, args) if self.has_aux else (self.fn(y, args), None)
+
+    def _loss(self, y: PyTree[Array], args: PyTree) -> tuple[Float[Array, ""], Any]:
+        residual, aux = self._residual(y, args)
+        return jnp.sum(ravel(residual) ** 2) / 2, aux
+
+    def _objective(self) -> Callable:
+        minimises = isinstance(self.solver, optx.AbstractMinimiser)
+        return self._loss if minimises else self._residual
+
+    @eqx.filter_jit
+    def loss(self, y: PyTree[Array], args: PyTree) -> Float[Array, ""]:
+        return self._loss(y, args)[0]
+
+    @eqx.filter_jit
+    def start(self, y: PyTree[Array], args: PyTree) -> Position:
+        fn = self._objective()
+        structures = eqx.filter_eval_shape(fn, y, args)
+        state = self.solver.init(fn, y, args, self.options, *structures, _NO_TAGS)
+        return _first_position(y, args, state)
+
+    def renew(self, position: Position, args: PyTree) -> Position:
+        """The position for going on with other `args`."""
+        if isinstance(self.solver, HFNGD):
+            return _renewed(self.solver, position, args)
+        return self.start(position.y, args)
+
+    @eqx.filter_jit
+    def advance(self, position: Position, args: PyTree) -> tuple[Position, dict]:
+        """One step, and the solver's statistics."""
+        solver, fn, options = self.solver, self._objective(), self.options
+        y, state, aux = solver.step(
+            fn, position.y, args, options, position.state, _NO_TAGS
+        )
+        done, result = solver.terminate(fn, y, args, options, state, _NO_TAGS)
+        value, _, stats = solver.postprocess(
+            fn, y, aux, args, options, state, _NO_TAGS, result
+        )
+        loss = stats["loss"] if "loss" in stats else self._loss(value, args)[0]
+        loss = loss.astype(position.loss.dtype)
+        best, least = jax.tree.map(
+            lambda new, old: jnp.where(loss <= position.loss, new, old),
+            (value, loss),
+            (position.best, position.loss),
+        )
+        finite = jnp.all(jnp.isfinite(ravel(y))) & jnp.isfinite(least)
+        result = optx.RESULTS.where(finite, result, optx.RESULTS.nonfinite)
+        done |= result != optx.RESULTS.successful
+        return _settled(Position(y, state, best, least, done, result), args), stats
+
+
+@eqx.filter_jit
+def _renewed(solver: HFNGD, position: Position, args: PyTree) -> Position:
+    return _first_position(position.y, args, solver.renew(position.y, position.state))
+
+
+def _first_position(y: PyTree[Array], args: PyTree, state: Any) -> Position:
+    unknown, fine = jnp.full((), jnp.inf, dtype_of(y)), optx.RESULTS.successful
+    return _settled(Position(y, state, y, unknown, jnp.array(False), fine), args)
+
+
+def _settled(position: Position, args: PyTree) -> Position:
+    """With the same types and layout every time, so that nothing compiles again."""
+
+    def strong(x: Array) -> Array:
+        x = jnp.asarray(x)
+        return x.astype(x.dtype) if x.weak_type else x
+
+    arrays, rest = eqx.partition(position, eqx.is_array)
+    arrays = jax.tree.map(strong, arrays)
+    # A solver's state may hold an array for every point, which must stay divided.
+    whole = Devices((args, position.y)).replicate(arrays._replace(state=None))
+    return eqx.combine(whole._replace(state=arrays.state), rest)

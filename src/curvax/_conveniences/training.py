@@ -1,0 +1,277 @@
+"""A training loop for any optimistix least-squares solver."""
+
+import dataclasses
+import os
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import lineax as lx
+import numpy as np
+import optimistix as optx
+from jax.experimental.multihost_utils import process_allgather
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
+from tqdm.auto import tqdm
+
+from .._checks import check_count, check_shapes, real_arrays
+from .archive import PathLike
+from .checkpoints import Store
+from .stepping import Position, Solver, Stepper
+
+Reason = Literal["solver", "max_steps", "seconds", "callback", "interrupt"]
+
+_MESSAGES: dict[Reason | None, str] = {
+    None: "Training goes on.",
+    "max_steps": "Stopped at `max_steps`. Raise it if the loss is still falling.",
+    "seconds": "Stopped at the time budget. Raise `seconds` if the loss is still falling.",
+    "callback": "Stopped by the callback.",
+    "interrupt": "Interrupted.",
+}
+_ADVICE = [
+    (optx.RESULTS.successful, "Converged: the solver's stopping rule was met."),
+    (
+        optx.RESULTS.nonfinite,
+        "The residual or its Jacobian is not finite. Look for NaN or inf in the data, "
+        "and start inside the function's domain.",
+    ),
+    (
+        optx.RESULTS.promote(lx.RESULTS.stagnation),
+        "Stalled: no step lowers the loss, yet the gradient is not small. Switch on "
+        "float64, and look for a kink, noise or a wrong custom derivative in the "
+        "residual. Then try another start.",
+    ),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """What `train` returns, and passes to its callback.
+
+    **Attributes:**
+
+    - `value`, `loss`: the best iterate since the points last changed, and its ½‖r‖².
+    - `result`: the solver's code if it ended the run, and otherwise
+        `optimistix.RESULTS.nonlinear_max_steps_reached`.
+    - `reason`: what ended the run, or None while it goes on.
+    - `history`: a list for each of `"step"`, `"seconds"`, `"loss"`, `"metric"` and
+        the solver's numerical statistics, with an entry for each step.
+    - `state`: the solver's state.
+    """
+
+    value: PyTree[Array]
+    loss: float
+    result: optx.RESULTS
+    reason: Reason | None
+    history: dict[str, list[float]]
+    state: Any
+
+    @property
+    def message(self) -> str:
+        """Why the run ended, and what to try."""
+        if self.reason != "solver":
+            return _MESSAGES[self.reason]
+        known = (text for code, text in _ADVICE if self.result == code)
+        return next(known, optx.RESULTS[self.result])
+
+
+class _Run(NamedTuple):
+    """All that a step changes, replaced at once so that Ctrl-C cannot split it."""
+
+    position: Position
+    args: PyTree
+    steps: int
+
+
+def train(
+    fn: Callable,
+    solver: Solver,
+    y0: PyTree[ArrayLike],
+    args: PyTree = None,
+    options: dict[str, Any] | None = None,
+    *,
+    has_aux: bool = False,
+    max_steps: int | None = 10_000,
+    seconds: float | None = None,
+    metric: Callable[[PyTree[Array]], ArrayLike] | None = None,
+    callback: Callable[[Training], bool | None] | None = None,
+    resample: Callable[[PRNGKeyArray], PyTree] | None = None,
+    resample_every: int = 250,
+    key: PRNGKeyArray | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_seconds: float = 60.0,
+    progress: bool = True,
+) -> Training:
+    """Minimise ½‖fn(y, args)‖² step by step, and return the best iterate.
+
+    Ctrl-C ends the run like any other stop. A solver's failure is a warning.
+
+    **Arguments:**
+
+    - `fn`, `solver`, `y0`, `args`, `options`, `has_aux`: as in
+        `optimistix.least_squares`.
+    - `max_steps`: the cap on steps, those before a resumption included.
+    - `seconds`: the time budget of this call, which is checked after each step.
+    - `metric`: a function from the best iterate to a number, for the history.
+    - `callback`: called with a `Training` after each step. True stops the run.
+    - `resample`: a function from a key to new `args` of the same shapes, called
+        after every `resample_every` steps. Its keys come from `key`.
+    - `checkpoint`: a file to resume from if it exists, and to write after the first
+        step, every `checkpoint_seconds` and at the end.
+    - `progress`: whether to show a progress bar and the final message.
+    """
+    began = time.perf_counter()
+    _check(solver, max_steps, seconds, resample_every, checkpoint, checkpoint_seconds)
+    stepper = Stepper(fn, solver, options or {}, has_aux)
+    y0, key = real_arrays(y0, "y0"), jax.random.key(0) if key is None else key
+
+    def args_for(step: int) -> PyTree:
+        if resample is None or step < resample_every:
+            return args
+        return _like(args, resample(jax.random.fold_in(key, step // resample_every)))
+
+    run, history = _Run(stepper.start(y0, args), args, 0), {}
+    store = None if checkpoint is None else Store(checkpoint, stepper, y0, args)
+    if store and store.path.exists():
+        position, history = store.load(run.position)
+        steps = len(history["step"])
+        run = _Run(position, args_for(steps - 1), steps)
+    earlier, saved = history.get("seconds", [0.0])[-1], -np.inf
+
+    def summary(reason: Reason | None) -> Training:
+        now, capped = run.position, optx.RESULTS.nonlinear_max_steps_reached
+        result = now.result if reason == "solver" else capped
+        return Training(now.best, float(now.loss), result, reason, history, now.state)
+
+    def step() -> tuple[_Run, dict[str, float]]:
+        position, args, steps = run
+        if resample is not None and steps and steps % resample_every == 0:
+            args = args_for(steps)
+            position = stepper.renew(position, args)
+        position, stats = stepper.advance(position, args)
+        row = _numbers({**stats, "loss": position.loss, "step": steps + 1})
+        row["seconds"] = earlier + time.perf_counter() - began
+        if metric is not None:
+            row["metric"] = _number(metric(position.best))
+        return _Run(position, args, steps + 1), row
+
+    leader = jax.process_index() == 0
+    bar = tqdm(initial=run.steps, unit=" steps", disable=not (progress and leader))
+    reason, called_off, late = None, False, False
+    try:
+        bar.set_postfix_str("compiling")
+        while not (reason := _reason(run, max_steps, called_off, late)):
+            after, row = step()
+            _record(history, row, run.steps)
+            run = after
+            shown = (name for name in ("loss", "metric") if name in row)
+            bar.set_postfix_str(", ".join(f"{x} {row[x]:.2e}" for x in shown), False)
+            bar.update()
+            now = time.perf_counter()
+            called_off, late, due = _on_any_process(
+                callback is not None and bool(callback(summary(None))),
+                seconds is not None and now - began >= seconds,
+                now - saved >= checkpoint_seconds,
+            )
+            if store and due:
+                store.save(run.position, history)
+                saved = time.perf_counter()
+    except KeyboardInterrupt:
+        reason = "interrupt"
+    finally:
+        bar.close()
+        for column in history.values():
+            del column[run.steps :]
+        # Also after an error in the user's functions, which then loses no work.
+        if store and run.steps:
+            store.save(run.position, history)
+
+    training = summary(reason)
+    if reason == "solver" and training.result != optx.RESULTS.successful:
+        warnings.warn(training.message, RuntimeWarning, stacklevel=2)
+    elif progress and leader:
+        print(training.message)
+    return training
+
+
+def _reason(
+    run: _Run, max_steps: int | None, called_off: bool, late: bool
+) -> Reason | None:
+    reasons: dict[Reason, bool] = {
+        "solver": bool(run.position.done),
+        "callback": called_off,
+        "max_steps": max_steps is not None and run.steps >= max_steps,
+        "seconds": late,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _on_any_process(*flags: bool) -> list[bool]:
+    """Processes whose clocks differ must still take the same steps."""
+    return process_allgather(np.array(flags)).any(axis=0).tolist()
+
+
+def _numbers(stats: dict[str, Any]) -> dict[str, float]:
+    numerical = {name: x for name, x in stats.items() if eqx.is_array_like(x)}
+    arrays = {name: np.asarray(x) for name, x in numerical.items()}
+    return {name: x.item() for name, x in arrays.items() if x.ndim == 0}
+
+
+def _number(value: Any) -> float:
+    if not eqx.is_array_like(value) or np.size(value) != 1:
+        raise ValueError(
+            f"`metric` returned {eqx.tree_pformat(value)}. Return one number, and "
+            "record anything else in `callback`."
+        )
+    return float(np.asarray(value).item())
+
+
+def _record(history: dict[str, list[float]], row: dict[str, float], steps: int) -> None:
+    """Append a row. A column that a resumed run adds or drops is NaN meanwhile."""
+    for name in history | row:
+        if name not in history:
+            history[name] = [np.nan] * steps
+        history[name].append(row.get(name, np.nan))
+
+
+def _like(args: PyTree, new: PyTree) -> PyTree:
+    """`new`, checked against `args` and laid out on the devices in the same way."""
+    check_shapes(new, args, "what `resample` returns")
+
+    def place(old: Any, new: Any) -> Any:
+        if not isinstance(old, jax.Array):
+            return new
+        return jax.device_put(new, old.sharding if old.committed else None)
+
+    return jax.tree.map(place, args, new)
+
+
+def _check(
+    solver: object,
+    max_steps: int | None,
+    seconds: float | None,
+    resample_every: int,
+    checkpoint: PathLike | None,
+    checkpoint_seconds: float,
+) -> None:
+    if not isinstance(solver, optx.AbstractLeastSquaresSolver | optx.AbstractMinimiser):
+        raise TypeError(
+            f"`solver` is {solver!r}. Pass an optimistix least-squares solver or "
+            "minimiser, such as `curvax.HFNGD()`."
+        )
+    check_count(resample_every, "resample_every")
+    if max_steps is not None:
+        check_count(max_steps, "max_steps")
+    for name, value in ("seconds", seconds), ("checkpoint_seconds", checkpoint_seconds):
+        if value is not None and not value >= 0:
+            raise ValueError(f"`{name}` is {value}. Pass a time ≥ 0.")
+    if checkpoint is not None:
+        path = Path(checkpoint)
+        if path.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK):
+            raise ValueError(
+                f"`checkpoint` is {path}, which cannot be written. Pass the name of a "
+                "file in a folder that exists."
+            )

@@ -1,0 +1,243 @@
+"""The training loop and its checkpoints."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optimistix as optx
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import curvax as cx
+from examples import networks
+
+T = np.linspace(0, 2, 30)
+DATA = 3 * np.exp(-1.5 * T)
+SKETCHED = cx.HFNGD(policy=cx.SketchPolicy(64))
+
+
+def decay(p, data):
+    return p[0] * jnp.exp(-p[1] * T) - data
+
+
+def fit(solver=None, fn=decay, start=(1.0, 1.0), data=DATA, **kwargs):
+    kwargs.setdefault("progress", False)
+    return cx.train(fn, solver or cx.HFNGD(), jnp.array(start), data, **kwargs)
+
+
+def sine(params, x):
+    return jax.vmap(networks.mlp, (None, 0))(params, x) - jnp.sin(3 * x)
+
+
+def points(key):
+    return jax.random.uniform(key, (100, 1), minval=-1, maxval=1)
+
+
+def train_sine(solver=SKETCHED, width=8, **kwargs):
+    params = networks.init_mlp(jax.random.key(0), [1, width, width, 1])
+    kwargs = {"resample": points, "resample_every": 4, "progress": False} | kwargs
+    return cx.train(sine, solver, params, points(jax.random.key(1)), **kwargs)
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [cx.HFNGD(), optx.LevenbergMarquardt(1e-10, 1e-10), optx.BFGS(1e-10, 1e-10)],
+    ids=lambda solver: type(solver).__name__,
+)
+def test_any_solver_converges_with_a_history(solver, capsys):
+    with jax.numpy_dtype_promotion("standard"):
+        run = fit(solver, metric=lambda p: p[1], progress=True)
+    assert run.result == optx.RESULTS.successful and run.reason == "solver"
+    assert_allclose(run.value, [3, 1.5], rtol=1e-7)
+    history = run.history
+    assert history["step"] == list(range(1, len(history["loss"]) + 1))
+    assert np.all(np.diff(history["loss"]) <= 0) and history["loss"][-1] == run.loss
+    assert np.all(np.diff(history["seconds"]) > 0)
+    assert history["metric"][-1] == run.value[1]
+    assert ("damping" in history) == isinstance(solver, cx.HFNGD)
+    printed = capsys.readouterr()
+    assert "Converged" in printed.out and "loss" in printed.err
+
+
+def test_sggn_trains_in_the_loop():
+    x = np.linspace(0, 1, 50)
+    samples = cx.Samples(x[:, None], np.abs(x - 0.3))
+    network = cx.ShallowReLU.uniform([0.0], [1.0], 3)
+    run = cx.train(cx.shallow_residuals, cx.SgGN(), network, samples, progress=False)
+    assert run.result == optx.RESULTS.successful
+    assert_allclose(jax.vmap(run.value)(samples.points), samples.values, atol=1e-9)
+
+
+def test_the_best_iterate_outlives_worse_ones():
+    with jax.numpy_dtype_promotion("standard"):
+        run = fit(optx.OptaxMinimiser(optax.adam(1.0), 0, 0), max_steps=30)
+    assert len(set(run.history["loss"])) < 25
+    assert_allclose(np.sum(decay(run.value, DATA) ** 2) / 2, min(run.history["loss"]))
+
+
+@pytest.mark.parametrize(
+    ("limit", "reason", "steps"),
+    [
+        ({"max_steps": 2}, "max_steps", 2),
+        ({"seconds": 0}, "seconds", 1),
+        ({"callback": lambda run: len(run.history["step"]) == 3}, "callback", 3),
+    ],
+)
+def test_a_run_that_is_cut_short_is_no_success(limit, reason, steps):
+    run = fit(**limit)
+    assert (run.reason, len(run.history["step"])) == (reason, steps)
+    assert run.result == optx.RESULTS.nonlinear_max_steps_reached
+    assert "Stopped" in run.message
+
+
+def test_ctrl_c_returns_and_saves_the_best_iterate(tmp_path):
+    calls = []
+
+    def metric(y):
+        calls.append(y)
+        if len(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return 0.0
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    run = fit(metric=metric, checkpoint=tmp_path / "run")
+    signal.signal(signal.SIGINT, previous)
+    assert run.reason == "interrupt" and run.history["step"] == [1, 2]
+    assert_array_equal(run.value, fit(max_steps=2).value)
+    value, history = cx.load_checkpoint(tmp_path / "run", jnp.zeros(2))
+    assert_array_equal(value, run.value)
+    assert history == run.history
+
+
+def test_a_failure_says_what_to_try():
+    with pytest.warns(RuntimeWarning, match="Look for NaN"):
+        assert fit(data=DATA * np.nan).result == optx.RESULTS.nonfinite
+
+    def wrong(p, data):
+        return 2 * jax.lax.stop_gradient(decay(p, data)) - decay(p, data)
+
+    with pytest.warns(RuntimeWarning, match="Stalled.*wrong custom derivative"):
+        fit(fn=wrong)
+
+
+@pytest.mark.parametrize(
+    "solver", [SKETCHED, optx.LevenbergMarquardt(0, 0)], ids=["HFNGD", "LM"]
+)
+def test_new_points_compile_nothing_and_a_resumed_run_repeats_exactly(
+    solver, tmp_path, caplog
+):
+    drawn, path = [], tmp_path / "run"
+
+    def resample(key):
+        drawn.append(points(key))
+        return drawn[-1]
+
+    def count_compilations(run):
+        if len(run.history["step"]) == 1:
+            caplog.clear()
+
+    with jax.numpy_dtype_promotion("standard"):
+        with jax.log_compiles():
+            whole = train_sine(
+                solver, max_steps=14, resample=resample, callback=count_compilations
+            )
+        assert "advance" not in caplog.text
+        for steps in 3, 8, 10, 14:
+            resumed = train_sine(solver, max_steps=steps, checkpoint=path)
+    assert len({float(x[0, 0]) for x in drawn}) == 3
+    assert_allclose(whole.loss, np.sum(sine(whole.value, drawn[-1]) ** 2) / 2, 1e-8)
+    assert whole.loss < whole.history["loss"][0] / 10
+    jax.tree.map(assert_array_equal, resumed.value, whole.value)
+    del whole.history["seconds"], resumed.history["seconds"]
+    assert resumed.history == whole.history
+
+
+def test_an_error_in_a_callback_loses_no_work(tmp_path):
+    def callback(run):
+        return 1 / (3 - len(run.history["step"])) < 0
+
+    with pytest.raises(ZeroDivisionError):
+        fit(callback=callback, checkpoint=tmp_path / "run")
+    assert cx.load_checkpoint(tmp_path / "run", jnp.zeros(2))[1]["step"] == [1, 2, 3]
+
+
+def test_a_kill_during_a_write_leaves_the_previous_checkpoint(tmp_path):
+    program = """
+import os, sys, curvax, equinox, jax.numpy as jnp, optimistix
+serialise, calls = equinox.tree_serialise_leaves, []
+
+def dying(file, tree):
+    serialise(file, tree)
+    calls.append(None)
+    if len(calls) == 5:
+        os.kill(os.getpid(), 9)
+
+equinox.tree_serialise_leaves = dying
+curvax.train(
+    lambda y, _: y**2 - 2, optimistix.GradientDescent(0.1, 0, 0), jnp.ones(2),
+    checkpoint=sys.argv[1], checkpoint_seconds=0,
+)
+"""
+    path = tmp_path / "run"
+    assert subprocess.run([sys.executable, "-c", program, path]).returncode == -9
+    assert cx.load_checkpoint(path, jnp.zeros(2, "float32"))[1]["step"] == [1]
+
+
+def test_a_wrong_file_is_named_and_left_alone(tmp_path):
+    path = tmp_path / "run"
+    fit(max_steps=2, checkpoint=path)
+    whole = path.read_bytes()
+
+    def refused(content, match, **kwargs):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=match):
+            fit(checkpoint=path, **kwargs)
+        assert path.read_bytes() == content
+
+    for size in 0, 100, len(whole) - 10:
+        refused(whole[:size], "truncated")
+    flipped = bytearray(whole)
+    flipped[whole.index(b"\x93NUMPY") + 130] ^= 1
+    refused(bytes(flipped), "damaged")
+    refused(whole, r"float64\[2\] there and float64\[3\] here", start=(1.0, 1.0, 1.0))
+    refused(whole, "the loss at its start", data=DATA + 1)
+    refused(whole, "its solver is HFNGD", solver=optx.GaussNewton(0, 0))
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("header.json", json.dumps({"format": 2}))
+    refused(path.read_bytes(), "Upgrade curvax")
+
+
+def test_a_checkpoint_of_format_1_resumes(tmp_path):
+    # If this fails, the stored state has changed: raise the format and migrate.
+    path = tmp_path / "run"
+    path.write_bytes(Path(__file__).with_name("format-1.zip").read_bytes())
+    _, before = cx.load_checkpoint(
+        path, networks.init_mlp(jax.random.key(0), [1, 8, 8, 1])
+    )
+    run = train_sine(max_steps=14, checkpoint=path)
+    assert run.history["loss"][:6] == before["loss"]
+    assert run.loss < before["loss"][-1] / 10
+
+
+@pytest.mark.parametrize(
+    ("bad", "match"),
+    [
+        ({"solver": "HFNGD"}, "solver"),
+        ({"max_steps": 0}, "max_steps"),
+        ({"seconds": float("nan")}, "seconds"),
+        ({"metric": lambda y: y}, "one number"),
+        ({"resample": lambda key: DATA[:5], "resample_every": 1}, "resample"),
+        ({"checkpoint": os.path.join("no", "such", "folder")}, "cannot be written"),
+    ],
+)
+def test_bad_input_names_the_cause(bad, match):
+    with pytest.raises((TypeError, ValueError), match=match):
+        fit(**bad)
