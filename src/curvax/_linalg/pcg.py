@@ -1,7 +1,7 @@
 """Preconditioned conjugate gradients."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ from .._checks import check_count, check_real_operator, check_shapes, check_tole
 from .._trees import binary_scale, flat_mv, ravel, unravel
 
 Vector = Float[Array, " n"]
+State = TypeVar("State")
 
 
 class Run(NamedTuple):
@@ -68,8 +69,41 @@ def conjugate_gradients(
     return jax.lax.while_loop(unfinished, step, start)
 
 
-def default_max_steps(unknowns: int) -> int:
-    return min(max(10 * unknowns, 2000), 2**30)
+class AbstractCGSolver(lx.AbstractLinearSolver[State]):
+    """What our linear solvers share: the step cap and the meaning of a result."""
+
+    max_steps: eqx.AbstractVar[int | None]
+    truncate: eqx.AbstractVar[bool]
+
+    def __check_init__(self) -> None:
+        if self.max_steps is not None:
+            check_count(self.max_steps, "max_steps")
+
+    def _step_cap(self, unknowns: int) -> int:
+        return self.max_steps or min(max(10 * unknowns, 2000), 2**30)
+
+    def _result(
+        self,
+        *,
+        finite: Bool[ArrayLike, ""],
+        converged: Bool[ArrayLike, ""],
+        stalled: Bool[ArrayLike, ""],
+        broke_down: Bool[ArrayLike, ""] = False,
+    ) -> lx.RESULTS:
+        codes = lx.RESULTS
+        result = codes.successful if self.truncate else codes.max_steps_reached
+        result = codes.where(stalled, codes.stagnation, result)
+        result = codes.where(broke_down, codes.breakdown, result)
+        result = codes.where(converged, codes.successful, result)
+        return codes.where(finite, result, codes.nonfinite_input)
+
+    def conj(
+        self, state: State, options: dict[str, Any]
+    ) -> tuple[State, dict[str, Any]]:
+        return state, options
+
+    def assume_full_rank(self) -> bool:
+        return True
 
 
 class _State(eqx.Module):
@@ -87,7 +121,7 @@ class _Progress(NamedTuple):
     stalled: Bool[Array, ""]
 
 
-class PCG(lx.AbstractLinearSolver[_State]):
+class PCG(AbstractCGSolver[_State]):
     """Preconditioned conjugate gradients, for positive semidefinite operators.
 
     A solve succeeds when ‖b − Ax‖ ≤ atol + rtol·‖b‖, on a residual computed afresh.
@@ -114,8 +148,6 @@ class PCG(lx.AbstractLinearSolver[_State]):
 
     def __check_init__(self) -> None:
         check_tolerances(rtol=self.rtol, atol=self.atol)
-        if self.max_steps is not None:
-            check_count(self.max_steps, "max_steps")
 
     def init(
         self, operator: lx.AbstractLinearOperator, options: dict[str, Any]
@@ -143,7 +175,7 @@ class PCG(lx.AbstractLinearSolver[_State]):
         size, eps = jnp.linalg.norm(b), jnp.finfo(b.dtype).eps
         atol = 0.0 if state.transposed else self.atol
         tolerance = jnp.maximum(atol / scale + self.rtol * size, eps * size)
-        max_steps = self.max_steps or default_max_steps(b.size)
+        max_steps = self._step_cap(b.size)
 
         def small(residual: Vector) -> Bool[Array, ""]:
             return jnp.linalg.norm(residual) <= tolerance
@@ -189,12 +221,12 @@ class PCG(lx.AbstractLinearSolver[_State]):
 
         relative = jnp.linalg.norm(end.residual) / jnp.where(size == 0, 1, size)
         converged = small(end.residual) | (end.stalled & (relative <= eps**0.5))
-        codes = lx.RESULTS
-        result = codes.successful if self.truncate else codes.max_steps_reached
-        result = codes.where(end.stalled, codes.stagnation, result)
-        result = codes.where(end.broke_down, codes.breakdown, result)
-        result = codes.where(converged, codes.successful, result)
-        result = codes.where(jnp.isfinite(size), result, codes.nonfinite_input)
+        result = self._result(
+            finite=jnp.isfinite(size),
+            converged=converged,
+            stalled=end.stalled,
+            broke_down=end.broke_down,
+        )
         stats = {
             "num_steps": end.steps,
             "num_products": end.products,
@@ -209,14 +241,6 @@ class PCG(lx.AbstractLinearSolver[_State]):
         # The operator and the preconditioner are symmetric; the guess is dropped.
         kept = {name: value for name, value in options.items() if name != "y0"}
         return _State(state.operator, transposed=True), kept
-
-    def conj(
-        self, state: _State, options: dict[str, Any]
-    ) -> tuple[_State, dict[str, Any]]:
-        return state, options
-
-    def assume_full_rank(self) -> bool:
-        return True
 
 
 def _preconditioner(

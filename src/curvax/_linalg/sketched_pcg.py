@@ -22,7 +22,7 @@ from .._trees import (
     reciprocal,
     unravel,
 )
-from .pcg import Vector, conjugate_gradients, default_max_steps
+from .pcg import AbstractCGSolver, Vector, conjugate_gradients
 from .sketch.cost import affordable_rank, sketch_entries
 from .sketch.kernel import lower_kernel, shifted_cholesky
 from .sketch.plan import make_plan
@@ -48,7 +48,7 @@ class _Round(NamedTuple):
     stalled: Bool[Array, ""]
 
 
-class SketchedPCG(lx.AbstractLinearSolver[_State]):
+class SketchedPCG(AbstractCGSolver[_State]):
     """Least squares by PCG on the normal equations, preconditioned by a row sketch.
 
     Pass it as `linear_solver` to `optimistix.LevenbergMarquardt`. The damping rows
@@ -79,8 +79,6 @@ class SketchedPCG(lx.AbstractLinearSolver[_State]):
         check_tolerances(rtol=self.rtol)
         check_count(self.max_rank, "max_rank")
         check_count(self.memory, "memory")
-        if self.max_steps is not None:
-            check_count(self.max_steps, "max_steps")
 
     def init(
         self, operator: lx.AbstractLinearOperator, options: dict[str, Any]
@@ -126,7 +124,7 @@ class SketchedPCG(lx.AbstractLinearSolver[_State]):
         b = ravel(vector).astype(scale.dtype)
         unit = binary_scale(scale * b if state.wide else b)
         b, eps = b / unit, jnp.finfo(b.dtype).eps
-        max_steps = self.max_steps or default_max_steps(len(scale))
+        max_steps = self._step_cap(len(scale))
 
         def precondition(v: Vector) -> Vector:
             weights = jsl.cho_solve((state.lower, True), state.rows @ (scale * v))
@@ -162,27 +160,18 @@ class SketchedPCG(lx.AbstractLinearSolver[_State]):
             refine,
             _Round(jnp.zeros_like(scale), inf, jnp.int32(0), no, no),
         )
-        codes = lx.RESULTS
-        result = codes.successful if self.truncate else codes.max_steps_reached
-        result = codes.where(end.stalled, codes.stagnation, result)
-        result = codes.where(end.converged, codes.successful, result)
-        result = codes.where(jnp.all(jnp.isfinite(b)), result, codes.nonfinite_input)
+        finite = jnp.all(jnp.isfinite(b))
+        result = self._result(
+            finite=finite, converged=end.converged, stalled=end.stalled
+        )
         x = unravel(state.tall.in_structure(), unit * scale * end.z)
-        stats = {"num_steps": end.steps, "converged": end.converged}
+        stats = {"num_steps": end.steps, "converged": end.converged & finite}
         return state.tall.mv(x) if state.wide else x, result, stats
 
     def transpose(
         self, state: _State, options: dict[str, Any]
     ) -> tuple[_State, dict[str, Any]]:
         return dataclasses.replace(state, wide=not state.wide), options
-
-    def conj(
-        self, state: _State, options: dict[str, Any]
-    ) -> tuple[_State, dict[str, Any]]:
-        return state, options
-
-    def assume_full_rank(self) -> bool:
-        return True
 
 
 def _without_damping(
