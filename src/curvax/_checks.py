@@ -10,6 +10,7 @@ from jax.core import Tracer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
+from ._devices import default_memory
 from ._trees import Structure, ravel, structure_of
 
 MAX_DENSE_BYTES = 8 * 2**30
@@ -17,10 +18,14 @@ MAX_DENSE_BYTES = 8 * 2**30
 
 def error_if(value: PyTree, bad: Bool[ArrayLike, ""], message: str) -> PyTree:
     """Raise at once if `bad` is known, or else when `value` is computed."""
-    if isinstance(bad, Tracer):
-        return eqx.error_if(value, bad, message)
-    if bad:
-        raise ValueError(message)
+    if not isinstance(bad, Tracer):
+        if bad:
+            raise ValueError(message)
+    elif jax.config.values["jax_check_tracer_leaks"]:
+        # Equinox copies the locals of every frame, which the checker takes for a leak.
+        jax.debug.callback(lambda bad: error_if(None, bad, message), bad)
+    else:
+        value = eqx.error_if(value, bad, message)
     return value
 
 
@@ -110,9 +115,10 @@ def check_real_operator(operator: object, name: str) -> None:
 
 
 def check_fits(
-    what: str, entries: int, dtype: DTypeLike, cure: str, limit: int = MAX_DENSE_BYTES
+    what: str, entries: int, dtype: DTypeLike, cure: str, limit: int | None = None
 ) -> None:
-    """Refuse an allocation past `limit` bytes before any work is done."""
+    """Refuse an allocation past `limit` bytes, by default a share of the device's."""
+    limit = default_memory() if limit is None else limit
     needed = entries * jnp.dtype(dtype).itemsize
     if needed > limit:
         raise ValueError(

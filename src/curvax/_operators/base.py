@@ -2,8 +2,10 @@
 
 import abc
 import itertools
+from collections.abc import Callable
 from typing import Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
@@ -31,15 +33,8 @@ class AbstractSymmetricOperator(lx.AbstractLinearOperator):
         )
 
     def as_matrix(self) -> Float[Array, "n n"]:
-        check_fits(
-            "The dense matrix",
-            self.in_size() ** 2,
-            dtype_of(self.in_structure()),
-            "Use `mv` and an iterative solver such as `curvax.PCG`.",
-        )
-        return jax.lax.map(
-            self._column, jnp.arange(self.in_size()), batch_size=_COLUMNS_AT_ONCE
-        )
+        check_dense_fits(self)
+        return _map_columns(self, _whole, self.in_size())
 
     def transpose(self) -> Self:
         return self
@@ -47,23 +42,57 @@ class AbstractSymmetricOperator(lx.AbstractLinearOperator):
     def out_structure(self) -> Structure:
         return self.in_structure()
 
-    def _column(self, index: Array) -> Float[Array, " n"]:
-        dtype = dtype_of(self.in_structure())
-        return flat_mv(self)(jax.nn.one_hot(index, self.in_size(), dtype=dtype))
-
-    def _band(self, offset: int) -> Float[Array, " n-offset"]:
-        """A diagonal of the matrix, by one product an entry and in O(n) memory."""
-        return jax.lax.map(
-            lambda i: self._column(i)[i + offset],
-            jnp.arange(self.in_size() - offset),
-            batch_size=_COLUMNS_AT_ONCE,
-        )
-
     def _diagonal(self) -> Float[Array, " n"]:
-        return self._band(0)
+        return _map_columns(self, _on_diagonal, self.in_size())
 
     def _is_positive_semidefinite(self) -> bool:
         return True
+
+
+def check_dense_fits(operator: lx.AbstractLinearOperator, extra: int = 0) -> None:
+    """Refuse the matrix of `operator` if it cannot fit beside `extra` entries."""
+    rows, columns = operator.out_size(), operator.in_size()
+    check_fits(
+        f"The dense {rows:,} × {columns:,} matrix",
+        rows * columns + extra,
+        dtype_of(operator.in_structure()),
+        "Use `mv`, and an iterative solver such as `curvax.PCG`.",
+    )
+
+
+def _whole(column: Array, index: Array) -> Array:
+    return column
+
+
+def _on_diagonal(column: Array, index: Array) -> Array:
+    return column[index]
+
+
+def _below_diagonal(column: Array, index: Array) -> Array:
+    return column[index + 1]
+
+
+@eqx.filter_jit
+def _map_columns(
+    operator: AbstractSymmetricOperator, keep: Callable, count: int
+) -> Float[Array, "count ..."]:
+    """`keep(column, index)` of the first columns, by one product each."""
+    n, dtype = operator.in_size(), dtype_of(operator.in_structure())
+    size = min(count, _COLUMNS_AT_ONCE)
+
+    def one(index: Array) -> Array:
+        return keep(flat_mv(operator)(jax.nn.one_hot(index, n, dtype=dtype)), index)
+
+    # The last block overlaps the one before, so the product is compiled once and the
+    # result is written in place.
+    def block(number: Array, out: Array) -> Array:
+        first = jnp.minimum(number * size, count - size)
+        kept = jax.vmap(one)(first + jnp.arange(size))
+        return jax.lax.dynamic_update_slice_in_dim(out, kept, first, 0)
+
+    shape = jax.eval_shape(keep, jnp.zeros(n, dtype), 0).shape
+    blocks = -(-count // _COLUMNS_AT_ONCE)
+    return jax.lax.fori_loop(0, blocks, block, jnp.zeros((count, *shape), dtype))
 
 
 @lx.materialise.register(AbstractSymmetricOperator)
@@ -86,7 +115,7 @@ def _(operator: AbstractSymmetricOperator) -> lx.AbstractLinearOperator:
 
 @lx.tridiagonal.register(AbstractSymmetricOperator)
 def _(operator: AbstractSymmetricOperator) -> tuple[Array, Array, Array]:
-    off_diagonal = operator._band(1)
+    off_diagonal = _map_columns(operator, _below_diagonal, operator.in_size() - 1)
     return operator._diagonal(), off_diagonal, off_diagonal
 
 

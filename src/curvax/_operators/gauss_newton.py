@@ -10,8 +10,19 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from .._checks import check_shapes, checked_damping, finite_residual, real_arrays
 from .._trees import Structure, dtype_of, structure_of
-from .base import AbstractSymmetricOperator
+from .base import AbstractSymmetricOperator, check_dense_fits
 from .jacobian import linearise
+
+
+class _Jacobian(lx.FunctionLinearOperator):
+    """J, whose dense matrix is refused if it cannot fit."""
+
+
+@lx.materialise.register(_Jacobian)
+def _(operator: _Jacobian) -> lx.AbstractLinearOperator:
+    # lineax pushes the whole identity through at once.
+    check_dense_fits(operator, extra=operator.in_size() ** 2)
+    return lx.materialise.dispatch(lx.FunctionLinearOperator)(operator)
 
 
 # Under `filter_jit` a second operator for the same `fn` shares the first one's jaxpr,
@@ -21,7 +32,9 @@ def _linearise(
     fn: Callable, y: PyTree[Array], args: Any
 ) -> tuple[PyTree[Array], lx.AbstractLinearOperator]:
     linear = linearise(lambda y: (real_arrays(fn(y, args), "fn(y, args)"), None), y)
-    return linear.value, linear.jacobian()
+    jacobian = linear.jacobian()
+    assert isinstance(jacobian, lx.FunctionLinearOperator)
+    return linear.value, _Jacobian(jacobian.fn, linear.inputs, closure_convert=False)
 
 
 class GaussNewtonLinearOperator(AbstractSymmetricOperator):

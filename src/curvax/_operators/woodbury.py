@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from .._checks import checked_damping, error_if
+from .._checks import check_fits, checked_damping, error_if
+from .._devices import one_at_a_time
 from .._trees import Structure, dtype_of, flat_mv, ravel, unravel
 from .base import AbstractSymmetricOperator
 from .low_rank import AbstractLowRankOperator, TruncatedEigenLinearOperator
@@ -84,6 +86,14 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
         orthogonalised, at 4k²n operations and a second k × n array. A product then
         costs 8kn operations.
         """
+        if self.complement is None:
+            rank, n = jax.eval_shape(lambda: self.low_rank._factor()).shape
+            check_fits(
+                f"The inverse at rank {rank:,}",
+                2 * rank * n + 4 * min(rank, n) * rank,
+                self.damping.dtype,
+                "Lower the rank.",
+            )
         fixed = jax.lax.stop_gradient(self)
         low_rank, damping = fixed.low_rank, fixed.damping
         complement = damping if fixed.complement is None else fixed.complement
@@ -108,9 +118,10 @@ class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
     triangle: Float[Array, "k k"]
     complement: Float[Array, ""]
 
+    @eqx.filter_jit
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         def solve(_: object, v: Float[Array, " n"]) -> Float[Array, " n"]:
-            core = functools.partial(jsl.cho_solve, (self.triangle, False))
+            core = functools.partial(_solve_core, self.triangle)
             return woodbury_solve(self.basis, core, self.complement, v)
 
         # Derivatives come from M itself, since those of QR fail at deficient rank.
@@ -141,6 +152,21 @@ def woodbury_solve(
     return (core(inside + trace) - trace / complement) @ basis + outside / complement
 
 
+@one_at_a_time
+def _solve_core(triangle: Float[Array, "k k"], v: Float[Array, " k"]) -> Array:
+    return jsl.cho_solve((triangle, False), v)
+
+
+@one_at_a_time
+def _orthogonalise(
+    factor: Float[Array, "k n"], damping: Float[Array, ""]
+) -> tuple[Float[Array, "k n"], Float[Array, "k k"]]:
+    q, r = jnp.linalg.qr(factor.T)
+    # A second QR factors RRᵀ + damping·I without squaring R.
+    shift = jnp.sqrt(damping) * jnp.eye(len(r), dtype=r.dtype)
+    return q.T, jnp.linalg.qr(jnp.concatenate([r.T, shift]), mode="r")
+
+
 def _is_orthonormal(rows: Float[Array, "k n"], tolerance: ArrayLike) -> Bool[Array, ""]:
     """Whether the rows that are not zero are orthonormal, by one probe."""
     probe = jax.random.normal(jax.random.key(0), rows.shape[:1], rows.dtype)
@@ -154,10 +180,7 @@ def _factorise(
     low_rank: AbstractLowRankOperator, damping: Float[Array, ""], check: bool
 ) -> tuple[Float[Array, "k n"], Float[Array, "k k"]]:
     def orthogonalise() -> tuple[Array, Array]:
-        q, r = jnp.linalg.qr(low_rank._factor().T)
-        # A second QR factors RRᵀ + damping·I without squaring R.
-        shift = jnp.sqrt(damping) * jnp.eye(len(r), dtype=r.dtype)
-        return q.T, jnp.linalg.qr(jnp.concatenate([r.T, shift]), mode="r")
+        return _orthogonalise(low_rank._factor(), damping)
 
     if not isinstance(low_rank, TruncatedEigenLinearOperator):
         return orthogonalise()

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -20,6 +20,9 @@ from ..._checks import (
 from ..._trees import dtype_of, flat_mv, norm, ravel, unravel
 from .derivative import with_derivatives
 from .ritz import leading_eigh
+
+# The memory of an m × m eigensolve, in units of m².
+EIGH_COPIES = 4
 
 
 class EigenSolution(eqx.Module):
@@ -130,6 +133,8 @@ class AbstractEigensolver(eqx.Module):
     rtol: eqx.AbstractVar[float | None]
     atol: eqx.AbstractVar[float]
     max_steps: eqx.AbstractVar[int | None]
+    # The memory of an iteration, in units of its basis.
+    _copies: ClassVar[int] = 3
 
     def __check_init__(self) -> None:
         check_tolerances(rtol=0 if self.rtol is None else self.rtol, atol=self.atol)
@@ -180,9 +185,10 @@ class AbstractEigensolver(eqx.Module):
             raise ValueError(
                 f"`k` is {k}, but the operator has only {n} eigenvalues. Pass k ≤ {n}."
             )
+        m = min(self._basis_size(k), n)
         check_fits(
-            "The basis",
-            min(self._basis_size(k), n) * n,
+            f"Finding {k:,} eigenpairs with a basis of {m:,} vectors",
+            m * (self._copies * n + EIGH_COPIES * m),
             dtype_of(structure),
             "Ask for fewer eigenpairs, or use float32.",
         )

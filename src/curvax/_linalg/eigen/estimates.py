@@ -10,8 +10,10 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ..._checks import check_count, check_fits, checked_damping, error_if, real_arrays
 from ..._trees import dtype_of, flat_mv, unravel
-from .base import checked_symmetric, precision
+from .base import EIGH_COPIES, checked_symmetric, precision
 from .quadrature import Function, Probes, lanczos_runs, mean_and_error, trace_of
+
+_KEY_ENTRIES = 4  # A probe's two keys.
 
 
 class Estimate(eqx.Module):
@@ -51,7 +53,9 @@ def estimate_trace(
     A Lanczos run of `num_steps` finds the part of A that dominates, whose trace is
     exact. The rest is the mean of zᵀAz over `num_probes` vectors of random signs.
     """
-    return _entries(*_checked(operator, key, num_probes, num_steps), summed=True)
+    operator, probes = _checked(operator, key, num_probes, num_steps)
+    _check_room(operator, probes, 2)
+    return _entries(operator, probes, summed=True)
 
 
 def estimate_diagonal(
@@ -62,7 +66,9 @@ def estimate_diagonal(
     num_steps: int = 32,
 ) -> Estimate:
     """The diagonal of A as the operator's pytree, in the way of `estimate_trace`."""
-    return _entries(*_checked(operator, key, num_probes, num_steps), summed=False)
+    operator, probes = _checked(operator, key, num_probes, num_steps)
+    _check_room(operator, probes, 2 * operator.in_size())
+    return _entries(operator, probes, summed=False)
 
 
 def estimate_logdet(
@@ -126,6 +132,8 @@ def estimate_density(
     if width is not None:
         spread = checked_damping(width, dtype, "width")
         spread = error_if(spread, spread == 0, "`width` is 0. Pass a number > 0.")
+    count = _default_points(probes) if grid is None else grid.size
+    _check_room(operator, probes, _quadrature_entries(probes, count))
     return _density(operator, probes, grid, spread)
 
 
@@ -137,15 +145,29 @@ def _checked(
     if count < 2:
         raise ValueError("One probe gives no error estimate. Pass `num_probes` ≥ 2.")
     check_count(steps, "num_steps")
-    n = operator.in_size()
-    probes = Probes(key, int(count), min(int(steps), n))
+    return operator, Probes(key, int(count), min(int(steps), operator.in_size()))
+
+
+def _check_room(
+    operator: lx.AbstractLinearOperator, probes: Probes, per_probe: int
+) -> None:
+    """Count two Lanczos bases and their Ritz vectors, and what each probe leaves."""
+    run = probes.steps * (3 * operator.in_size() + EIGH_COPIES * probes.steps)
     check_fits(
-        "The Lanczos basis",
-        probes.steps * n,
+        f"An estimate with {probes.count:,} probes and {probes.steps:,} steps",
+        run + probes.count * (per_probe + _KEY_ENTRIES),
         dtype_of(operator.in_structure()),
-        "Lower `num_steps`.",
+        "Lower `num_probes` or `num_steps`, or ask for fewer values at a time.",
     )
-    return operator, probes
+
+
+def _quadrature_entries(probes: Probes, values: int) -> int:
+    """A probe's two rules and its overlaps, and the function at one rule's nodes."""
+    return probes.steps * (5 + values)
+
+
+def _default_points(probes: Probes) -> int:
+    return max(256, 4 * probes.steps)
 
 
 @eqx.filter_jit
@@ -186,6 +208,7 @@ def _damped(
     f: Function, damping: ArrayLike, operator: lx.AbstractLinearOperator, probes: Probes
 ) -> Estimate:
     damping = jnp.asarray(damping, dtype_of(operator.in_structure()))
+    _check_room(operator, probes, _quadrature_entries(probes, damping.size))
     dampings = error_if(
         damping,
         ~jnp.all((damping >= 0) & jnp.isfinite(damping)),
@@ -231,7 +254,7 @@ def _density(
         width = jnp.where(width == 0, 1, width)
     if points is None:
         ends = lower - 4 * width, upper + 4 * width
-        points = jnp.linspace(*ends, max(256, 4 * probes.steps), dtype=width.dtype)
+        points = jnp.linspace(*ends, _default_points(probes), dtype=width.dtype)
     value, error = trace_of(_gaussians, (points, width), operator, probes, runs)
     total = operator.in_size() * math.sqrt(2 * math.pi) * width
     products = (probes.count + 1) * probes.steps

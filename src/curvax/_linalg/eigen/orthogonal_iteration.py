@@ -1,6 +1,6 @@
 """Orthogonal iteration with Rayleigh-Ritz steps."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,7 +12,7 @@ from ..._checks import check_count
 from ..._trees import dtype_of, flat_mv
 from .base import AbstractEigensolver, Pairs, nothing_hidden
 from .recurrence import single_run
-from .ritz import sweep
+from .ritz import qr, sweep
 
 # Lanczos steps spent on finding the bottom of a spectrum that may be negative.
 _BOTTOM_STEPS = 20
@@ -46,6 +46,8 @@ class OrthogonalIteration(AbstractEigensolver):
     atol: float = 0.0
     max_steps: int | None = None
     oversample: int | None = None
+
+    _copies: ClassVar[int] = 5
 
     def __check_init__(self) -> None:
         if self.oversample is not None:
@@ -105,7 +107,7 @@ class OrthogonalIteration(AbstractEigensolver):
             ended = state.pairs.finished | tolerance.broken(state.pairs)
             return ~ended & (state.steps < (self.max_steps or 10_000))
 
-        rows, blank = jnp.linalg.qr(rows.T)[0].T, jnp.zeros(k, dtype)
+        rows, blank = qr(rows.T)[0].T, jnp.zeros(k, dtype)
         pairs = Pairs(blank, rows[:k], blank, jnp.int32(spent), scale, zero, no)
         state = _State(rows, shift, jnp.int32(0), pairs)
         return jax.lax.while_loop(unfinished, step, state).pairs

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .ritz import leading_eigh
+from .ritz import leading_eigh, qr
 
 Product = Callable[[Float[Array, " n"]], Float[Array, " n"]]
 
@@ -73,7 +73,7 @@ def next_block(
         shifts = [
             jax.lax.dynamic_slice_in_dim(noise, count + i, n) for i in range(size)
         ]
-        q, r = jnp.linalg.qr((rows + faint * jnp.stack(shifts)).T)
+        q, r = qr((rows + faint * jnp.stack(shifts)).T)
         cancelled = jnp.max(jnp.abs(jnp.abs(r) - jnp.eye(size, dtype=r.dtype))) > 0.25
         again = (passes == 0) | (cancelled & (passes + 1 < _MAX_PASSES))
         along += coupling @ components
@@ -113,7 +113,7 @@ def tridiagonalise(
         )
 
     # QR gives a unit vector whatever the scale of `start`, and even if that is zero.
-    vector = jnp.linalg.qr(start[:, None])[0][:, 0]
+    vector = qr(start[:, None])[0][:, 0]
     basis = jnp.zeros((max_steps, start.size), start.dtype)
     band = jnp.zeros(max_steps, start.dtype)
     steps = jnp.asarray(steps, jnp.int32)

@@ -6,7 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from ..._devices import one_at_a_time
 from ..._trees import norm
+
+# Runs, sweeps and their derivatives go on side by side, so none may batch LAPACK.
+qr = one_at_a_time(lambda matrix: tuple(jnp.linalg.qr(matrix)))
+_eigh = one_at_a_time(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
 
 
 def magnitude(x: Float[Array, "..."]) -> Float[Array, ""]:
@@ -33,7 +38,7 @@ def leading_eigh(
     # Unused rows get an eigenvalue below all the others, so that they sort last.
     below = -1 - 2 * xp.linalg.norm(lower)
     padded = lower + xp.tril(lower, -1).T + xp.diag(xp.where(used, 0, below))
-    values, columns = xp.linalg.eigh(-padded)
+    values, columns = (_eigh if xp is jnp else xp.linalg.eigh)(-padded)
     return xp.where(used, -values * scale, 0), xp.where(inside, columns.T, 0)
 
 
@@ -60,5 +65,5 @@ def sweep(rows: Float[Array, "m n"], products: Float[Array, "m n"]) -> Sweep:
     values, rotation = leading_eigh(products @ rows.T, jnp.sum(used, dtype=jnp.int32))
     vectors, images = rotation @ rows, rotation @ products
     residual_norms = jax.vmap(norm)(images - values[:, None] * vectors)
-    next_rows = jnp.where(used[:, None], jnp.linalg.qr(images.T)[0].T, 0)
+    next_rows = jnp.where(used[:, None], qr(images.T)[0].T, 0)
     return Sweep(scale * values, vectors, scale * residual_norms, next_rows)

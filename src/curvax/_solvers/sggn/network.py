@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from ..._checks import error_if, real_arrays
+from ..._checks import check_fits, error_if, real_arrays
 from ..._trees import dtype_of
 
 
@@ -90,6 +90,12 @@ class ShallowReLU(eqx.Module):
                 "its axes."
             )
         dtype = dtype_of((low, high)) if dtype is None else dtype
+        check_fits(
+            f"A network of {neurons:,} neurons",
+            operator.index(neurons) * (dimension + 2),
+            dtype,
+            "Use fewer neurons.",
+        )
         low, high = low.astype(dtype), high.astype(dtype)
         low = error_if(
             low,

@@ -3,12 +3,12 @@
 import abc
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..._checks import check_fits
-from ..._operators.base import AbstractSymmetricOperator
+from ..._operators.base import AbstractSymmetricOperator, check_dense_fits
 from ..._trees import dtype_of
 from .blocks import homogeneous, in_blocks
 from .network import ShallowReLU, with_dtype
@@ -57,17 +57,19 @@ class _AbstractSampledOperator(AbstractSymmetricOperator):
         )
         return total
 
+    @eqx.filter_jit
     def _mv(self, vector: Array) -> Array:
         product = self._sum(lambda f: f @ (vector.ravel() @ f), (vector.size,))
         return product.reshape(vector.shape)
 
+    @eqx.filter_jit
     def _diagonal(self) -> Float[Array, " n"]:
         return self._sum(lambda f: jnp.sum(f**2, axis=1), (self.in_size(),))
 
+    @eqx.filter_jit
     def as_matrix(self) -> Float[Array, "n n"]:
-        size = self.in_size()
-        check_fits("The dense matrix", size**2, self.y.dtype, "Use `mv`.")
-        return self._sum(lambda f: f @ f.T, (size, size))
+        check_dense_fits(self)
+        return self._sum(lambda f: f @ f.T, (self.in_size(),) * 2)
 
 
 class MassLinearOperator(_AbstractSampledOperator):
