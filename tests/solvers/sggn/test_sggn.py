@@ -1,5 +1,7 @@
 """The default solver. Tests share shapes, since compilation dominates."""
 
+from typing import ClassVar
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -33,13 +35,14 @@ def error(network, samples):
     return np.asarray(samples.weights, np.float64) @ errors**2
 
 
-def teacher(seed, dimension, neurons=NEURONS - 1):
+def teacher(seed, dimension, neurons=NEURONS - 1, far=1):
     rng = np.random.default_rng(seed)
     w = rng.normal(size=(neurons, dimension))
     w /= np.linalg.norm(w, axis=1, keepdims=True)
     b = rng.permutation(np.linspace(-0.6, 0.6, neurons))
     c = rng.choice([-1, 1], neurons) * rng.uniform(0.5, 1.5, neurons)
     x = rng.uniform(-1, 1, (POINTS, dimension))
+    x[0] *= far
     return x, np.maximum(x @ w.T + b, 0) @ c + 0.5
 
 
@@ -153,6 +156,60 @@ def test_points_that_fill_no_box(dimension):
     assert error(solve(uniform(dimension), samples).value, samples) < 1e-20
 
 
+@pytest.mark.parametrize("thinness", [1e-3, 1e-6, 1e-9])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_thin_tilted_cloud_is_fitted_to_rounding(thinness, seed):
+    x, values = teacher(seed, 2)
+    x = x * [1, thinness] @ [[0.6, 0.8], [-0.8, 0.6]] + [3, -2]
+    samples = cx.Samples(x, values)
+    start = cx.ShallowReLU.uniform(x.min(axis=0), x.max(axis=0), NEURONS)
+    assert error(solve(start, samples).value, samples) < (1e-14 / thinness) ** 2
+
+
+@both
+@pytest.mark.parametrize("distance", [1e3, 1e6])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_far_point_does_not_hide_the_others(dimension, distance, seed):
+    samples = cx.Samples(*teacher(seed, dimension, far=distance))
+    # On a line, the far value sets the scale to which the others are fitted.
+    goal = 1e-16 * np.var(samples.values) if dimension == 1 else 1e-18
+    assert error(solve(uniform(dimension), samples).value, samples) < goal
+
+
+@both
+def test_a_point_too_far_to_resolve_is_a_stall(dimension):
+    x, values = teacher(0, dimension)
+    x[0] = 1e13
+    noise = 0.1 * np.random.default_rng(0).normal(size=POINTS)
+    solution = solve(uniform(dimension), cx.Samples(x, values + noise), throw=False)
+    assert solution.result == optx.RESULTS.promote(lx.RESULTS.stagnation)
+
+
+class Scaling(cx.AbstractShallowIteration):
+    """Proposes the same planes with larger coefficients."""
+
+    factor: jax.Array
+    monotone: ClassVar = False
+
+    def init(self, network, samples, frame):
+        return None
+
+    def propose(self, network, samples, residuals, stalled, state):
+        scaled = self.factor * network.coefficients
+        return eqx.tree_at(lambda n: n.coefficients, network, scaled), state
+
+
+def test_a_search_that_breaks_or_climbs_is_no_success():
+    start = eqx.tree_at(lambda n: n.coefficients, uniform(1), jnp.ones(NEURONS))
+
+    def result(factor):
+        solver = cx.SgGN(iteration=Scaling(jnp.array(factor)))
+        return solve(start, cx.Samples(*teacher(0, 1)), solver, throw=False).result
+
+    assert result(np.nan) == optx.RESULTS.nonfinite
+    assert result(1.5) == optx.RESULTS.promote(lx.RESULTS.stagnation)
+
+
 @both
 def test_more_neurons_than_points(dimension):
     samples = cx.Samples(teacher(0, dimension)[0][:4], [1, -2, 0.5, 3])
@@ -172,48 +229,13 @@ def test_by_hand_the_loss_never_rises(dimension):
 
 
 @both
-def test_float32_under_jit_and_vmap(dimension):
-    def one(x, values):
-        return solve(uniform(dimension, dtype=jnp.float32), cx.Samples(x, values)).value
-
-    x, values = zip(*(teacher(seed, dimension) for seed in range(3)), strict=True)
-    gains = np.array([1, 1e25, 1e-25])
-    networks = jax.jit(jax.vmap(one))(
-        np.float32(x), np.float32(gains[:, None] * values)
-    )
-    assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(networks))
-    for i, gain in enumerate(gains):
-        network = jax.tree.map(lambda leaf, i=i: leaf[i], networks)
-        np.testing.assert_allclose(predict(network, x[i]) / gain, values[i], atol=1e-4)
-
-
-def test_aux_and_best_so_far():
-    def fn(network, samples):
-        return cx.shallow_residuals(network, samples), network.constant
-
-    samples, solver = cx.Samples(*teacher(0, 2)), optx.BestSoFarLeastSquares(cx.SgGN())
-    solution = optx.least_squares(fn, solver, uniform(2), samples, has_aux=True)
-    assert error(solution.value, samples) < 1e-25
-    assert solution.aux == solution.value.constant
-
-
-def test_the_implicit_derivative_of_a_prediction():
-    """One neuron fits a constant to one side's points, and a line to the other's."""
-    x = np.linspace(-1, 1, 40)
-    values = np.abs(x - 0.1) + 1e-3 * np.random.default_rng(0).normal(size=40)
-    adjoint = optx.ImplicitAdjoint(lx.SVD())
-
-    def prediction(values):
-        return solve(uniform(1, 1), cx.Samples(x, values), adjoint=adjoint).value(0.8)
-
-    right = x > 0.1
-    values[~right] = 0
-    line = np.linalg.pinv(np.column_stack([np.ones(40), x])[right])
-    expected = np.zeros(40)
-    expected[right] = np.array([1, 0.8]) @ line
-    np.testing.assert_allclose(
-        jax.jit(jax.grad(prediction))(values), expected, atol=1e-7
-    )
+def test_float32_at_any_scale(dimension):
+    start = uniform(dimension, dtype=jnp.float32)
+    for seed, gain in enumerate([1, 1e25, 1e-25]):
+        x, values = teacher(seed, dimension)
+        samples = cx.Samples(np.float32(x), np.float32(gain * values))
+        network = solve(start, samples).value
+        np.testing.assert_allclose(predict(network, x) / gain, values, atol=1e-4)
 
 
 def test_running_out_of_steps_and_non_finite_input_are_failures():

@@ -1,11 +1,12 @@
 """The optimistix solver: checks, acceptance and the stopping rule."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 import optimistix as optx
 from jaxtyping import Array, Bool, Float, Int, PyTree
@@ -20,6 +21,9 @@ from .samples import Samples, check_pair
 from .slides import BlockGaussSeidel
 from .swaps import NeuronSwaps
 
+# What `optimistix.root_find` takes for a root when `atol` is zero, as with `HFNGD`.
+_ROOT_ATOL = 1e-5
+
 
 class SgGNState(eqx.Module):
     """Losses are held in the units of the frame, where they cannot overflow."""
@@ -30,7 +34,10 @@ class SgGNState(eqx.Module):
     # The loss when it last made progress, and the iterations since.
     mark: Float[Array, ""]
     stalled: Int[Array, ""]
+    # Whether any proposal since then was finite.
+    searched: Bool[Array, ""]
     done: Bool[Array, ""]
+    result: optx.RESULTS
     inner: PyTree
 
     @property
@@ -49,38 +56,54 @@ class SgGN(optx.AbstractLeastSquaresSolver):
     The solve succeeds when the fit is exact to rounding, when the norm of the residuals
     is at most `atol`, or when `patience` iterations in a row have together lowered the
     loss by less than the fraction `rtol`. The last means that the search has stopped
-    finding better networks, not that none exists.
+    finding better networks, not that none exists. If the search was unable to look, it
+    is a failure: `nonfinite` when no proposal was finite, and `stagnation` when points
+    lie too far from the rest to be resolved with them, or the loss has doubled.
 
     **Arguments:**
 
-    - `rtol`, `atol`, `patience`: the stopping rule above.
+    - `rtol`, `atol`, `patience`: the stopping rule above. `optimistix.root_find` also
+        demands that the norm of the residuals is below `atol`, or 1e-5 if that is 0.
     - `iteration`: `NeuronSwaps()`, under which the loss never rises, or
         `BlockGaussSeidel()`, which `SgGN.slides()` selects.
     """
 
-    rtol: float = 1e-2
-    atol: float = 0.0
-    patience: int = eqx.field(default=30, kw_only=True)
-    iteration: AbstractShallowIteration = eqx.field(default=NeuronSwaps(), kw_only=True)
+    rtol: float
+    goal: float  # The `atol` that was passed.
+    patience: int
+    iteration: AbstractShallowIteration
 
-    def __check_init__(self):
-        if not (0 <= self.rtol < 1 and self.atol >= 0 and self.patience >= 1):
+    def __init__(
+        self,
+        rtol: float = 1e-2,
+        atol: float = 0.0,
+        *,
+        patience: int = 30,
+        iteration: AbstractShallowIteration = NeuronSwaps(),  # noqa: B008
+    ):
+        if not (0 <= rtol < 1 and atol >= 0 and patience >= 1):
             raise ValueError(
-                f"`rtol` is {self.rtol}, `atol` {self.atol} and `patience` "
-                f"{self.patience}. Pass 0 ≤ rtol < 1, atol ≥ 0 and patience ≥ 1."
+                f"`rtol` is {rtol}, `atol` {atol} and `patience` {patience}. Pass "
+                "0 ≤ rtol < 1, atol ≥ 0 and patience ≥ 1."
             )
-        if not isinstance(self.iteration, AbstractShallowIteration):
+        if not isinstance(iteration, AbstractShallowIteration):
             raise TypeError(
-                f"`iteration` is {self.iteration!r}. Pass `curvax.NeuronSwaps()` or "
+                f"`iteration` is {iteration!r}. Pass `curvax.NeuronSwaps()` or "
                 "`curvax.BlockGaussSeidel()`."
             )
+        self.rtol, self.goal = rtol, float(atol)
+        self.patience, self.iteration = patience, iteration
 
     @classmethod
     def slides(
         cls, rtol: float = 1e-6, atol: float = 0.0, *, patience: int = 5
     ) -> Self:
         """The iteration of Cai, Ding, Liu, Liu and Xia, as their slides give it."""
-        return cls(rtol, atol, patience=patience, iteration=BlockGaussSeidel())  # pyright: ignore[reportCallIssue]
+        return cls(rtol, atol, patience=patience, iteration=BlockGaussSeidel())
+
+    @property
+    def atol(self) -> float:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return self.goal or _ROOT_ATOL
 
     @property
     def norm(self) -> Callable[[PyTree], Array]:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -97,6 +120,7 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         tags: frozenset[object],
     ) -> SgGNState:
         check_pair(y, args)
+        y, args = _searched((y, args))
         dtype = dtype_of((y, args))
         samples = with_dtype(args, dtype)
         if samples.points.shape[1] == 1:
@@ -109,7 +133,9 @@ class SgGN(optx.AbstractLeastSquaresSolver):
             scaled_loss=unknown,
             mark=unknown,
             stalled=jnp.int32(0),
+            searched=jnp.array(False),
             done=check_residual_function(jnp.array(False), fn, y, args),
+            result=jax.tree.map(jnp.asarray, optx.RESULTS.successful),
             inner=self.iteration.init(with_dtype(y, dtype), samples, frame),
         )
 
@@ -122,6 +148,7 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         state: SgGNState,
         tags: frozenset[object],
     ) -> tuple[ShallowReLU, SgGNState, Any]:
+        y = _searched(y)
         samples, frame, unit = state.samples, state.frame, state.frame.residual_unit
         old = residuals(y, samples, ascending=True) / unit
         proposal, inner = self.iteration.propose(
@@ -133,9 +160,10 @@ class SgGN(optx.AbstractLeastSquaresSolver):
 
         eps = float(jnp.finfo(dtype_of(y)).eps)
         rounding = 2 * eps * (1 + jnp.abs(frame.mean) / frame.deviation)
-        exact = jnp.sqrt(before) <= jnp.maximum(rounding, self.atol / unit)
+        exact = jnp.sqrt(before) <= jnp.maximum(rounding, self.goal / unit)
         # Near the rounding of terms that cancel, small gains are luck.
-        patience = jnp.where(before <= eps**1.5, min(self.patience, 2), self.patience)
+        negligible = before <= eps**1.5
+        patience = jnp.where(negligible, min(self.patience, 2), self.patience)
         factor = jnp.where(before <= eps, min(0.5, 1 - self.rtol), 1 - self.rtol)
         done = exact | (state.stalled >= patience)
         # The last step returns its input, which is all that `BestSoFar` gets to see.
@@ -143,13 +171,24 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         accept = ~done & (after < bar)
         loss = jnp.where(accept, after, before)
         progress = loss < factor * state.mark
+
+        codes = optx.RESULTS
+        blind = frame.reach > eps**-0.5 / 4
+        risen = before > jnp.maximum(2 * state.mark, eps)
+        stall = codes.promote(lx.RESULTS.stagnation)
+        result = codes.where(blind | risen, stall, codes.successful)
+        result = codes.where(state.searched, result, codes.nonfinite)
+        result = codes.where(done & ~exact & ~negligible, result, codes.successful)
+        result = codes.where(jnp.isfinite(loss), result, codes.nonfinite)
         state = SgGNState(
             frame=frame,
             samples=samples,
             scaled_loss=loss,
             mark=jnp.where(progress, loss, state.mark),
             stalled=jnp.where(progress, 0, state.stalled + 1),
-            done=done,
+            searched=jnp.isfinite(after) | (state.searched & ~progress),
+            done=done | ~jnp.isfinite(loss),
+            result=result,
             inner=inner,
         )
         new_y = jax.tree.map(lambda a, b: jnp.where(accept, a, b), proposal, y)
@@ -164,11 +203,7 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         state: SgGNState,
         tags: frozenset[object],
     ) -> tuple[Bool[Array, ""], optx.RESULTS]:
-        broken = (state.stalled > 0) & ~jnp.isfinite(state.scaled_loss)
-        result = optx.RESULTS.where(
-            broken, optx.RESULTS.nonfinite, optx.RESULTS.successful
-        )
-        return state.done | broken, result
+        return state.done, state.result
 
     def postprocess(
         self,
@@ -182,6 +217,21 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         result: optx.RESULTS,
     ) -> tuple[ShallowReLU, Any, dict[str, Any]]:
         return y, aux, {"loss": state.loss}
+
+
+@jax.custom_jvp
+def _searched(tree: PyTree[Array]) -> PyTree[Array]:
+    """An input of the search, through whose choices no derivative can pass."""
+    return tree
+
+
+@_searched.defjvp
+def _(primals: tuple, tangents: tuple) -> NoReturn:
+    raise ValueError(
+        "`SgGN`'s iterations are a discrete search, so they cannot be differentiated, "
+        "as `RecursiveCheckpointAdjoint` would. Differentiate the solution instead: "
+        "pass `adjoint=optimistix.ImplicitAdjoint(lineax.SVD())`."
+    )
 
 
 def _ascending(samples: Samples) -> Samples:

@@ -172,7 +172,7 @@ class Space(AbstractGeometry):
         )
 
     def linear_neuron(self, slope: Float[Array, " dimension"]) -> tuple[Array, Array]:
-        bias = 2 * jnp.sum(jnp.abs(slope), keepdims=True)
+        bias = 2 * self.frame.reach * jnp.sum(jnp.abs(slope), keepdims=True)
         planes, lengths = unit_rows(jnp.concatenate([bias, slope])[None])
         return planes[0], lengths[0]
 
@@ -202,9 +202,9 @@ def _linear_basis(
 
 
 def _cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """The factor of a Gram matrix of entries ≤ 1, shifted past its rounding errors."""
+    """The factor of a Gram matrix in the frame, shifted past its rounding errors."""
     shift = 8 * len(matrix) ** 0.5 * float(jnp.finfo(matrix.dtype).eps)
-    shifted = matrix + shift * np.eye(len(matrix), dtype=matrix.dtype)
+    shifted = matrix + jnp.diag(shift * jnp.maximum(jnp.diagonal(matrix), 1))
     return jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
 
 
