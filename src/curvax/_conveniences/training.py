@@ -13,7 +13,7 @@ import jax
 import lineax as lx
 import numpy as np
 import optimistix as optx
-from jax.experimental.multihost_utils import process_allgather
+from jax.experimental.multihost_utils import process_allgather, sync_global_devices
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
@@ -189,6 +189,8 @@ def train(
         if store and run.steps:
             store.save(run.position, history)
 
+    if store and reason != "interrupt":
+        sync_global_devices("No process reads the checkpoint before it is written.")
     training = summary(reason)
     if reason == "solver" and training.result != optx.RESULTS.successful:
         warnings.warn(training.message, RuntimeWarning, stacklevel=2)

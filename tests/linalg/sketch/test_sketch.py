@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import curvax as cx
-from examples import kovasznay, networks, reaction, wave
+from examples import klein_gordon, kovasznay, networks, reaction, vorticity, wave
 
 KEY = jax.random.key(0)
 
@@ -65,6 +65,9 @@ ROW_WISE = {
     "checkpointed": lambda h, w, b: jax.checkpoint(lambda h, w: jnp.sin(h @ w))(h, w),
     "derivative": lambda h, w, b: jax.vmap(jax.grad(lambda x: jnp.sin(x @ w) @ b))(h),
     "halves": lambda h, w, b: jnp.concatenate([h[2:] @ w, jnp.sin(h[:2])]),
+    "recurrent": lambda h, w, b: jnp.sum(
+        jax.lax.scan(lambda c, x: (jnp.sin(c @ w + x[None]), c), h, w[:2])[1], axis=0
+    ),
     "reversed": lambda h, w, b: h[::-1] @ w,
 }
 MIXING = {
@@ -147,6 +150,32 @@ def test_physics_informed_residuals_are_batched(make):
     residuals, params, args, _ = make()
     args = jax.tree.map(lambda x: x[:20], args)
     assert check(lambda y: residuals(y, args), params, 16) == "batched"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: klein_gordon.problem(KEY, (3, 2), (20, 20, 20)),
+        lambda: klein_gordon.problem(KEY, (3, 2), (4, 24, 18)),
+        lambda: vorticity.problem(KEY, (3, 2), (3, 2), flows=30, side=6),
+    ],
+    ids=["cube", "slab", "deeponet"],
+)
+def test_a_grid_is_sketched_by_slices_that_fill_the_rows(make):
+    residuals, params, args, _ = make()
+
+    @jax.jit
+    def both(params):
+        jacobian = cx.GaussNewtonLinearOperator(residuals, params, args).jacobian
+        return jacobian.as_matrix(), cx.row_sketch(jacobian, 128, key=KEY)
+
+    dense, sketch = both(params)
+    assert sketch.kind != "plain" and len(sketch.signs) <= 8
+    assert_allclose(sketch.factor, dense_signs(sketch) @ dense, atol=1e-12)
+    interior = jax.eval_shape(residuals, params, args)[0].size
+    assert len(np.unique(sketch.buckets[:, :interior])) > 0.8 * 128 * interior / len(
+        dense
+    )
 
 
 def test_buckets_are_even_and_the_sketch_is_unbiased():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
@@ -17,6 +18,8 @@ _CALLS = {
     "custom_jvp_call": "call_jaxpr",
     "remat2": "jaxpr",
 }
+# A scan within these limits, such as one over layers, is unrolled to show its batch.
+_MAX_TRIPS, _MAX_UNROLLED_OPERATIONS = 16, 2000
 
 
 class Value:
@@ -82,6 +85,34 @@ class Program(NamedTuple):
         return [x.constant for x in values if x.constant is not None]
 
 
+def _is_short(scan: Operation) -> bool:
+    trips, size = scan.params["length"], len(scan.params["jaxpr"].eqns)
+    return 0 < trips <= _MAX_TRIPS and trips * size <= _MAX_UNROLLED_OPERATIONS
+
+
+def _unrolled(scan: Operation) -> Callable[..., list[Array]]:
+    body, trips = scan.params["jaxpr"], range(scan.params["length"])
+
+    def unstacked(outer: list[Value], inner: list) -> int:
+        pairs = zip(outer, inner, strict=True)
+        return sum(len(value.shape) == aval.ndim for value, aval in pairs)
+
+    # The inputs are constants, carries and stacks; the outputs carries and stacks.
+    whole = unstacked(scan.inputs, body.in_avals)
+    carries = unstacked(scan.outputs, body.out_avals)
+
+    def run(*arrays: Array) -> list[Array]:
+        fixed, carry = arrays[: whole - carries], arrays[whole - carries : whole]
+        stacks, produced = [jnp.unstack(x) for x in arrays[whole:]], {}
+        for trip in trips[::-1] if scan.params["reverse"] else trips:
+            out = core.jaxpr_as_fun(body)(*fixed, *carry, *(x[trip] for x in stacks))
+            carry, produced[trip] = out[:carries], out[carries:]
+        columns = zip(*(produced[trip] for trip in trips), strict=True)
+        return [*carry, *map(jnp.stack, columns)]
+
+    return run
+
+
 def record(fn: Callable[[PyTree], PyTree], structure: Structure) -> Program:
     """The operations of `fn` that depend on its input; the others are run here."""
     operations = []
@@ -108,6 +139,9 @@ def record(fn: Callable[[PyTree], PyTree], structure: Structure) -> Program:
                     value.constant = array
             elif operation.name in _CALLS:
                 outputs = walk(eqn.params[_CALLS[operation.name]], inputs)
+            elif operation.name == "scan" and _is_short(operation):
+                avals = (atom.aval for atom in eqn.invars)
+                outputs = walk(jax.make_jaxpr(_unrolled(operation))(*avals), inputs)
             else:
                 operations.append(operation)
             values.update(zip(eqn.outvars, outputs, strict=True))

@@ -1,0 +1,62 @@
+"""The memory budget, against what the compiler allocates for a whole step."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import optimistix as optx
+import pytest
+
+import curvax as cx
+from examples import klein_gordon, poisson
+
+KEY = jax.random.key(0)
+
+
+def wide():
+    params = {"hidden": jnp.ones((100, 600)), "out": jnp.ones(600)}
+    return (
+        lambda y, x: jnp.tanh(x @ y["hidden"]) @ y["out"],
+        params,
+        jnp.ones((900, 100)),
+    )
+
+
+def gather():
+    return lambda y, index: y[index] - 1, jnp.zeros(300), jnp.arange(10**6) % 300
+
+
+def lowered(solver, residuals, params, args):
+    def solve(y, args):
+        return optx.least_squares(residuals, solver, y, args, throw=False).value
+
+    return jax.jit(solve).lower(params, args)
+
+
+def allocated(*problem):
+    found = lowered(*problem).compile().memory_analysis()
+    return found.temp_size_in_bytes + found.output_size_in_bytes
+
+
+@pytest.mark.parametrize(
+    ("make", "budget"),
+    [
+        (wide, 2**28),
+        (gather, 2**28),
+        (lambda: poisson.problem(KEY, (512,) * 2)[:3], 2**31),
+        (lambda: klein_gordon.problem(KEY, (128,) * 3, (32, 32, 32))[:3], 2**29),
+    ],
+    ids=["wide", "gather", "laplacian", "grid"],
+)
+def test_a_step_keeps_to_the_budget_and_makes_use_of_it(make, budget):
+    assert budget / 10 < allocated(cx.HFNGD(memory=budget), *make()) <= budget
+
+
+@pytest.mark.parametrize("policy", [None, cx.DiagonalPolicy()], ids=["sketch", "none"])
+def test_a_refusal_gives_the_size_that_is_enough(policy):
+    with pytest.raises(ValueError, match=r"needs [\d,]+ bytes") as refusal:
+        lowered(cx.HFNGD(policy=policy, memory=1000), *wide())
+    needed = int(re.findall(r"needs ([\d,]+)", str(refusal.value))[0].replace(",", ""))
+    assert allocated(cx.HFNGD(policy=policy, memory=needed), *wide()) <= needed
+    with pytest.raises(ValueError, match="needs"):
+        lowered(cx.HFNGD(policy=policy, memory=needed - 1), *wide())
