@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import curvax as cx
 
-from .race import race, time_to
+from .race import race, row, time_to
 
 GOAL = 1e-4
 
@@ -38,7 +38,7 @@ def main():
             f"{median(len(curve) - 1 for curve in curves):.0f}",
             f"{median(curve[-1, 2] / (len(curve) - 1) for curve in curves):.0f}",
         ]
-        print("| " + " | ".join(cells) + " |", flush=True)
+        print(row(cells), flush=True)
         seconds, error, total = curves[0].T
         label = "default" if solver == "HFNGD" else solver
         errors[label] = seconds, error

@@ -9,23 +9,44 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
-import optax
+import numpy as np
 
 import curvax as cx
-from examples import kovasznay, poisson, reaction, wave
+from examples import (
+    allen_cahn,
+    klein_gordon,
+    kovasznay,
+    poisson,
+    reaction,
+    vorticity,
+    wave,
+)
 from examples.networks import nested_laplacian
+
+from . import peers
 
 RESULTS = Path("results")
 
+EXAMPLES = {
+    "kovasznay": kovasznay,
+    "klein-gordon": klein_gordon,
+    "poisson": poisson,
+    "allen-cahn": allen_cahn,
+    "vorticity": vorticity,
+}
 PROBLEMS = {
-    "kovasznay": kovasznay.problem,
+    **{name: example.problem for name, example in EXAMPLES.items()},
+    **{
+        f"{name}-paper": functools.partial(example.problem, **example.PAPER)
+        for name, example in EXAMPLES.items()
+    },
     "kovasznay-nested": functools.partial(
         kovasznay.problem, derivatives=nested_laplacian
     ),
-    "poisson": poisson.problem,
     "reaction": reaction.problem,
     "wave": wave.problem,
 }
+OTHER_ERRORS = {"vorticity": {"Re = 500": vorticity.error_at_500}}
 
 
 def hfngd(solver, residuals, params, args):
@@ -43,60 +64,57 @@ def hfngd(solver, residuals, params, args):
         yield best, int(stats["num_cg_steps"])
 
 
-def lbfgs(residuals, params, args, steps_at_once=10):
-    """optax's L-BFGS with memory 50, and its own line search."""
-    optimiser = optax.lbfgs(memory_size=50)
-
-    @functools.partial(jax.jit, donate_argnums=1)
-    def advance(y, state, args):
-        def loss(y):
-            return optax.tree.norm(residuals(y, args), squared=True) / 2
-
-        def step(_, carry):
-            y, state = carry
-            value, grad = optax.value_and_grad_from_state(loss)(y, state=state)
-            update, state = optimiser.update(
-                grad, state, y, value=value, grad=grad, value_fn=loss
-            )
-            return optax.apply_updates(y, update), state
-
-        return jax.lax.fori_loop(0, steps_at_once, step, (y, state))
-
-    # Weak types in the first state would cost the peer a second compilation.
-    strong = functools.partial(jax.tree.map, lambda x: x.astype(x.dtype))
-    y, state = params, jax.jit(lambda y: strong(optimiser.init(y)))(params)
-    while True:
-        y, state = advance(y, state, args)
-        yield y, 0
-
-
 # The paper's cap for Kovasznay flow is 1. With `residual_rtol=0` no run stops early.
 SOLVERS = {
-    "HFNGD": functools.partial(hfngd, cx.HFNGD(residual_rtol=0)),
-    "L-BFGS": lbfgs,
+    "HFNGD": functools.partial(hfngd, cx.HFNGD()),
+    "HFNGD-long": functools.partial(hfngd, cx.HFNGD(residual_rtol=0)),
     "paper": functools.partial(hfngd, cx.HFNGD.paper(1.0, residual_rtol=0)),
     "UGNNG": functools.partial(hfngd, cx.HFNGD.ugnng(1.0, residual_rtol=0)),
     "DGNNG": functools.partial(hfngd, cx.HFNGD.dgnng(1.0, residual_rtol=0)),
+    **peers.OPTAX,
 }
+
+
+def peak_gib():
+    """The most memory that this process has held on its accelerator, or its host."""
+    host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("peak_bytes_in_use", host) / 2**30
 
 
 def _run(problem, solver, seed, seconds, goal):
     jax.config.update("jax_enable_x64", True)
     residuals, params, args, error = PROBLEMS[problem](jax.random.key(seed))
-    error = jax.jit(error)
-    curve, elapsed = [(0.0, float(error(params)), 0)], 0.0
+    error, last = jax.jit(error), params
+    curve, times = [(0.0, float(error(params)), 0)], [0.0]
     resumed = time.perf_counter()
     for y, cg_steps in SOLVERS[solver](residuals, params, args):
         jax.block_until_ready(y)
-        elapsed += time.perf_counter() - resumed
+        elapsed = times[-1] + time.perf_counter() - resumed
         if elapsed > seconds:
             break
-        curve.append((elapsed, float(error(y)), cg_steps))
+        times.append(elapsed)
+        # Measuring after each of a peer's quick steps would take longer than they do.
+        if elapsed > curve[-1][0] + 0.01 * min(elapsed, 30):
+            curve.append((elapsed, float(error(y)), cg_steps))
+            last = y
         if curve[-1][1] <= goal:
             break
         resumed = time.perf_counter()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return {"curve": curve, "peak_gib": peak}
+    others = OTHER_ERRORS.get(problem.removesuffix("-paper"), {})
+    at_once = peers.STEPS_AT_ONCE if solver in peers.OPTAX else 1
+    return {
+        "curve": curve,
+        "seconds_a_step": float(np.median(np.diff(times[1:]))) / at_once,
+        "peak_gib": peak_gib(),
+        "other": {name: float(fn(last)) for name, fn in others.items()},
+        "device": jax.local_devices()[0].device_kind,
+    }
+
+
+def in_own_process(fn, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(fn, *args).result()
 
 
 def race(problem, solver, seed, seconds, goal=0.0, resume=False):
@@ -107,8 +125,7 @@ def race(problem, solver, seed, seconds, goal=0.0, resume=False):
     """
     path = RESULTS / f"{problem}-{solver}-{seed}-{seconds:.0f}s.json"
     if not (resume and path.exists()):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            result = pool.submit(_run, problem, solver, seed, seconds, goal).result()
+        result = in_own_process(_run, problem, solver, seed, seconds, goal)
         RESULTS.mkdir(exist_ok=True)
         path.write_text(json.dumps(result))
     return json.loads(path.read_text())
@@ -116,3 +133,12 @@ def race(problem, solver, seed, seconds, goal=0.0, resume=False):
 
 def time_to(result, goal):
     return next((t for t, error, _ in result["curve"] if error <= goal), float("inf"))
+
+
+def least_error(result):
+    return float(np.nanmin([error for _, error, _ in result["curve"]]))
+
+
+def row(cells):
+    """A row of a Markdown table."""
+    return "| " + " | ".join(cells) + " |"

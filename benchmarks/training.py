@@ -5,7 +5,9 @@ from statistics import median
 
 import curvax as cx
 
-from .race import PROBLEMS, RESULTS, race, time_to
+from .race import PROBLEMS, RESULTS, race, row, time_to
+
+DEFAULT = "kovasznay", "kovasznay-nested", "poisson", "reaction", "wave"
 
 
 def spread(values):
@@ -14,7 +16,7 @@ def spread(values):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS)
+    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=DEFAULT)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--resume", action="store_true", help="keep saved runs")
@@ -23,7 +25,7 @@ def main():
     print("| problem | HFNGD | L-BFGS | ratio | first step, s | to 1e-4, s | GiB |")
     print("| --- " * 7 + "|")
     for problem in options.problems:
-        runs = {"HFNGD": [], "L-BFGS": []}
+        runs = {"HFNGD-long": [], "L-BFGS": []}
         for seed in range(options.seeds):
             for solver, results in runs.items():
                 results.append(
@@ -37,10 +39,10 @@ def main():
             spread(peer),
             f"{median(peer) / median(ours):,.0f}",
             " / ".join(f"{seconds:.1f}" for seconds in first),
-            f"{median(time_to(run, 1e-4) for run in runs['HFNGD']):.1f}",
-            f"{max(run['peak_gib'] for run in runs['HFNGD']):.2f}",
+            f"{median(time_to(run, 1e-4) for run in runs['HFNGD-long']):.1f}",
+            f"{max(run['peak_gib'] for run in runs['HFNGD-long']):.2f}",
         ]
-        print("| " + " | ".join(cells) + " |", flush=True)
+        print(row(cells), flush=True)
 
         curves = {
             solver: list(zip(*results[0]["curve"], strict=True))[:2]

@@ -27,7 +27,7 @@ Reason = Literal["solver", "max_steps", "seconds", "callback", "interrupt"]
 _MESSAGES: dict[Reason | None, str] = {
     None: "Training goes on.",
     "max_steps": "Stopped at `max_steps`. Raise it if the loss is still falling.",
-    "seconds": "Stopped at the time budget. Raise `seconds` if the loss is still falling.",
+    "seconds": "Stopped at `seconds`. Raise it if the loss is still falling.",
     "callback": "Stopped by the callback.",
     "interrupt": "Interrupted.",
 }
