@@ -35,11 +35,10 @@ def affordable_rank(plan: Plan, max_rank: int, entries: int, devices: int = 1) -
     It is no less than the least useful rank, which may not fit.
     """
     work = max(_MAX_PASSES * plan.pass_work(), _FREE_WORK)
-    wanted = min(
-        max_rank,
-        4 * min(plan.unknowns, plan.residuals) + LEAST_RANK,
-        max(_MAX_PASSES // 2, work // max(plan.bucket_work(), 1)),
-    )
+    wanted = min(max_rank, 4 * min(plan.unknowns, plan.residuals) + LEAST_RANK)
+    # A row that is cheaper than its share of YYᵀ is never the larger cost.
+    if 2 * plan.bucket_work() > wanted * plan.unknowns:
+        wanted = min(wanted, max(_MAX_PASSES // 2, work // plan.bucket_work()))
     ranks = range(min(LEAST_RANK, wanted), wanted + 1)
     fitting = bisect.bisect(
         ranks, entries, key=lambda rank: sketch_entries(plan, rank, devices)
