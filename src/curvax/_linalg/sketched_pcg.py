@@ -11,7 +11,7 @@ import lineax as lx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from .._checks import check_count, check_fits, check_real_operator, check_tolerances
-from .._devices import Devices, default_memory
+from .._devices import Devices, default_memory, one_at_a_time
 from .._trees import (
     binary_scale,
     column_norms,
@@ -111,7 +111,7 @@ class SketchedPCG(AbstractCGSolver[_State]):
 
         def raise_shift(carry: tuple) -> tuple:
             shift = 8 * carry[0]
-            return shift, *shifted_cholesky(kernel, shift, sketch.signs)
+            return shift, *one_at_a_time(shifted_cholesky)(kernel, shift, sketch.signs)
 
         start = jnp.asarray(1 / 8, dtype), kernel, jnp.ones((), dtype)
         _, lower, _ = jax.lax.while_loop(crowded, raise_shift, start)
@@ -127,7 +127,7 @@ class SketchedPCG(AbstractCGSolver[_State]):
         max_steps = self._step_cap(len(scale))
 
         def precondition(v: Vector) -> Vector:
-            weights = jsl.cho_solve((state.lower, True), state.rows @ (scale * v))
+            weights = _solve_kernel(state.lower, state.rows @ (scale * v))
             return v - scale * (weights @ state.rows)
 
         def refine(now: _Round) -> _Round:
@@ -172,6 +172,11 @@ class SketchedPCG(AbstractCGSolver[_State]):
         self, state: _State, options: dict[str, Any]
     ) -> tuple[_State, dict[str, Any]]:
         return dataclasses.replace(state, wide=not state.wide), options
+
+
+@one_at_a_time
+def _solve_kernel(lower: Float[Array, "k k"], v: Float[Array, " k"]) -> Array:
+    return jsl.cho_solve((lower, True), v)
 
 
 def _without_damping(

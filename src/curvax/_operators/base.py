@@ -26,11 +26,7 @@ class AbstractSymmetricOperator(lx.AbstractLinearOperator):
         """The product with a vector whose shapes and dtypes are the operator's."""
 
     def mv(self, vector: PyTree[Array]) -> PyTree[Array]:
-        structure = self.in_structure()
-        check_shapes(vector, structure, "the vector")
-        return self._mv(
-            jax.tree.map(lambda x, s: jnp.asarray(x, s.dtype), vector, structure)
-        )
+        return self._mv(conformed(vector, self.in_structure()))
 
     def as_matrix(self) -> Float[Array, "n n"]:
         check_dense_fits(self)
@@ -47,6 +43,12 @@ class AbstractSymmetricOperator(lx.AbstractLinearOperator):
 
     def _is_positive_semidefinite(self) -> bool:
         return True
+
+
+def conformed(vector: PyTree, structure: Structure) -> PyTree[Array]:
+    """`vector` in the dtypes of `structure`, whose shapes it must have."""
+    check_shapes(vector, structure, "the vector")
+    return jax.tree.map(lambda x, s: jnp.asarray(x, s.dtype), vector, structure)
 
 
 def check_dense_fits(operator: lx.AbstractLinearOperator, extra: int = 0) -> None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ..._devices import one_at_a_time
 from .blocks import homogeneous
 from .network import ShallowReLU
 from .samples import Samples
@@ -142,6 +143,7 @@ def _near(
     return jnp.where(4 * jnp.sum(near) >= 3 * jnp.sum(counts), near, counts)
 
 
+@one_at_a_time
 def _whitening(
     points: Float[Array, "dimension n"],
     counts: Bool[Array, "1 n"],

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._devices import one_at_a_time
 from ..._trees import binary_scale
 from .frame import Frame
 from .geometry import (
@@ -250,6 +251,7 @@ def _interleave(start: Array, end: Array) -> Array:
     return jnp.stack([start, end], axis=1).ravel()
 
 
+@one_at_a_time
 def _solve(
     diagonal: Array, off_diagonal: Array, right_side: Array, rule: Array, free: Array
 ) -> tuple[Array, Array, Array]:

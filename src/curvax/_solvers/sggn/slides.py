@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..._checks import check_fits
+from ..._devices import one_at_a_time
 from .blocks import homogeneous
 from .frame import Frame, unit_rows
 from .iteration import AbstractShallowIteration
@@ -97,9 +98,14 @@ class BlockGaussSeidel(AbstractShallowIteration):
         """The normal equations, by a truncated SVD."""
         eps = float(jnp.finfo(rows.dtype).eps)
         cutoff = len(rows) * eps if self.cutoff is None else self.cutoff
-        u, sigma, vt = jnp.linalg.svd(rows @ rows.T, hermitian=True)
+        u, sigma, vt = _svd(rows @ rows.T)
         kept = sigma > cutoff * sigma[0]
         return jnp.where(kept, (rows @ target) @ u / sigma, 0) @ vt
+
+
+@one_at_a_time
+def _svd(symmetric: Float[Array, "n n"]) -> tuple[Array, ...]:
+    return tuple(jnp.linalg.svd(symmetric, hermitian=True))
 
 
 def _line_search(loss: Callable[[Array], Array], steps: Array) -> Float[Array, ""]:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._checks import check_fits
+from ..._devices import one_at_a_time
 from .blocks import homogeneous, in_blocks
 from .frame import Frame, unit_rows
 from .geometry import KEEP, ORIENT, PRUNE, AbstractGeometry, Fit, Model, Part, Stage
@@ -117,7 +118,7 @@ class Space(AbstractGeometry):
         across = np.eye(len(gram), dtype=gram.dtype) - basis @ basis.T
         matrix = jnp.where(used[:, None] & used[None], gram, 0) + damping * across
         gradient = jnp.where(used, gradient, 0)
-        step = jax.scipy.linalg.cho_solve((_cholesky(matrix), True), gradient)
+        step = _solve(matrix, gradient)
         change = step[width:].reshape(-1, width)
         signs = model.coefficients + jnp.sum(change * model.planes, axis=1)
         signs = jnp.where(signs < 0, -1, 1).astype(gram.dtype)
@@ -208,6 +209,12 @@ def _cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
 
 
+@one_at_a_time
+def _solve(matrix: Float[Array, "n n"], b: Float[Array, " n"]) -> Float[Array, " n"]:
+    return jax.scipy.linalg.cho_solve((_cholesky(matrix), True), b)
+
+
+@one_at_a_time
 def _inverse_root(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
     identity = np.eye(len(matrix), dtype=matrix.dtype)
     return jax.scipy.linalg.solve_triangular(_cholesky(matrix), identity, lower=True)
