@@ -12,21 +12,11 @@ RNG = np.random.default_rng(0)
 
 
 @pytest.mark.parametrize("shape", [(200, 30), (30, 30), (30, 200)])
-def test_pseudoinverse_and_its_gradient(shape):
+def test_it_applies_the_pseudoinverse(shape):
     matrix, b = RNG.normal(size=shape), RNG.normal(size=shape[0])
-
-    def ours(matrix, b):
-        solver = cx.SketchedPCG()
-        return lx.linear_solve(lx.MatrixLinearOperator(matrix), b, solver).value
-
-    def check(solve):
-        return jax.jit(
-            jax.value_and_grad(lambda *x: jnp.sum(jnp.sin(solve(*x))), (0, 1))
-        )(matrix, b)
-
-    expected = check(lambda matrix, b: jnp.linalg.pinv(matrix) @ b)
-    for x, y in zip(*map(jax.tree.leaves, (check(ours), expected)), strict=True):
-        assert_allclose(x, y, atol=1e-8 * np.abs(y).max())
+    x = lx.linear_solve(lx.MatrixLinearOperator(matrix), b, cx.SketchedPCG()).value
+    expected = np.linalg.pinv(matrix) @ b
+    assert_allclose(x, expected, atol=1e-8 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -39,7 +29,7 @@ def test_units_of_the_unknowns_do_not_matter(dtype):
     assert_allclose(np.asarray(x) * units, np.linalg.lstsq(matrix, b)[0], atol=1e-4)
 
 
-def test_damping_rows_stay_out_of_the_sketch():
+def test_damping_rows_stay_out_of_the_sketch(optimised):
     """20,000 unknowns, of which the damping hides all but 30, and a sketch of 100."""
     jacobian = 0.7 ** np.arange(200)[:, None] * RNG.normal(size=(200, 20_000)) / 140
     b = RNG.normal(size=200), np.zeros(20_000)

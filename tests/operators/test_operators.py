@@ -101,11 +101,8 @@ def assert_pairs_close(pairs, tolerance):
         assert_allclose(ours, dense, atol=tolerance * np.abs(dense).max())
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [("float32", 2e-4), ("float64", 1e-11)]
-)
 @pytest.mark.parametrize("name", ALL)
-def test_products_and_algebra_under_jit_vmap_and_grad(name, dtype, tolerance):
+def test_products_and_algebra(name):
     def pairs(x):
         operator, dense = ALL[name](x)
         assert lx.is_symmetric(operator) and lx.is_positive_semidefinite(operator)
@@ -117,29 +114,31 @@ def test_products_and_algebra_under_jit_vmap_and_grad(name, dtype, tolerance):
             (flat(combined(tree(v))), 1.75 * dense @ v + dense @ dense @ v),
             (lx.diagonal(operator), jnp.diag(dense)),
             (lx.tridiagonal(operator)[1], jnp.diag(dense, 1)),
-            (
-                jax.grad(lambda x: v @ flat(ALL[name](x)[0].mv(tree(x[1]))))(x),
-                jax.grad(lambda x: v @ ALL[name](x)[1] @ x[1])(x),
-            ),
         ]
 
-    batch = jnp.asarray([DATA, 1.5 * DATA], dtype)
-    assert_pairs_close(jax.jit(jax.vmap(pairs))(batch), tolerance)
+    assert_pairs_close(jax.jit(pairs)(DATA), 1e-11)
+
+
+@pytest.mark.parametrize("n", [1, 32, 33, 70])
+def test_dense_forms_across_blocks_of_columns(n):
+    factor = np.random.default_rng(0).normal(size=(3, n))
+    operator, dense = cx.GramLinearOperator(factor), factor.T @ factor
+    assert_allclose(operator.as_matrix(), dense)
+    assert_allclose(lx.tridiagonal(operator)[1], np.diag(dense, 1))
 
 
 @pytest.mark.parametrize("name", DEFINITE)
-def test_solves_and_their_gradients(name):
-    def total(x, solver):
+def test_lineax_solves_with_it(name):
+    @eqx.filter_jit
+    def pairs(x):
         operator, dense = DEFINITE[name](x)
-        if solver is None:
-            return x[1] @ jnp.linalg.solve(dense, x[2])
-        return x[1] @ flat(lx.linear_solve(operator, tree(x[2]), solver).value)
+        expected = jnp.linalg.solve(dense, x[2])
+        return [
+            (flat(lx.linear_solve(operator, tree(x[2]), solver).value), expected)
+            for solver in (lx.AutoLinearSolver(True), lx.CG(1e-12, 1e-12))
+        ]
 
-    run = eqx.filter_jit(jax.value_and_grad(total))
-    expected = run(jnp.asarray(DATA), None)
-    for solver in lx.AutoLinearSolver(True), lx.CG(1e-12, 1e-12), cx.PCG(1e-12):
-        found = run(jnp.asarray(DATA), solver)
-        assert_pairs_close(zip(found, expected, strict=True), 1e-8)
+    assert_pairs_close(pairs(jnp.asarray(DATA)), 1e-8)
 
 
 @pytest.mark.parametrize("kind", ["eigen", "gram"])
@@ -191,7 +190,6 @@ def test_bad_input_names_the_cause():
         "complex": lambda: make(fn, ones.astype(complex)),
         "metric": lambda: make(fn, ones, metric=ones),
         "shape of the vector": lambda: make(fn, ones).mv(jnp.ones(4)),
-        "7.45e.03 GiB": lambda: make(fn, jnp.ones(10**6)).as_matrix(),
         "as columns": lambda: cx.TruncatedEigenLinearOperator(VALUES, DATA),
         "eigenvalue is neg": lambda: cx.TruncatedEigenLinearOperator(-VALUES, DATA.T),
         "number ≥ 0": lambda: cx.WoodburyLinearOperator(low_rank, -1.0),

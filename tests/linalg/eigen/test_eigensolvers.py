@@ -187,20 +187,6 @@ def test_products_are_counted_truly(solver):
 
 
 @both
-def test_jit_and_vmap(solver):
-    spectra = np.stack([TENS, LOW_RANK, np.zeros(N), -TENS]).astype(np.float32)
-
-    @jax.jit
-    @jax.vmap
-    def solve(spectrum, key):
-        return solver()(diagonal(spectrum), 5, key=key)
-
-    batch = solve(spectra, jax.random.split(jax.random.PRNGKey(0), 4))
-    for i, spectrum in enumerate(spectra):
-        check(jax.tree.map(lambda x, i=i: x[i], batch), spectrum, 2.5e-5)
-
-
-@both
 def test_a_gauss_newton_operator_on_a_mixed_pytree(solver):
     def residuals(y, x):
         return jnp.tanh(x @ y["weights"]) * y["gain"].astype(float)

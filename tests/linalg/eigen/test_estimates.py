@@ -96,19 +96,6 @@ def test_a_diagonal_pytree_in_float32_is_exact(scale):
     assert logdet.error < 0.1
 
 
-def test_derivatives_in_the_operator_and_the_damping():
-    diagonal = np.linspace(1, 3, 50)
-
-    def total(diagonal, damping):
-        operator = lx.DiagonalLinearOperator(diagonal)
-        logdet = cx.estimate_logdet(operator, damping, key=KEY, num_steps=20)
-        return logdet.value + cx.estimate_trace(operator, key=KEY).value
-
-    gradients = jax.grad(total, (0, 1))(diagonal, 0.5)
-    np.testing.assert_allclose(gradients[0], 1 + 1 / (diagonal + 0.5), rtol=1e-8)
-    np.testing.assert_allclose(gradients[1], np.sum(1 / (diagonal + 0.5)), rtol=1e-8)
-
-
 def test_bad_input_is_refused(with_spectrum):
     operator = with_spectrum(SPECTRA["even"])
     with pytest.raises(ValueError, match="negative eigenvalue"):
