@@ -30,8 +30,8 @@ from ..parts import (
 
 _FIRST_RANK = 128
 
-# A square matrix by columns, padded to the largest rank. Kept flat, it is not
-# transposed for LAPACK every time that it enters a loop.
+# A square matrix by columns, repeated to fill the largest rank. Kept flat, it is
+# not transposed for LAPACK every time that it enters a loop.
 Packed = Float[Array, " top*top"]
 
 
@@ -122,9 +122,8 @@ class _Sketched(AbstractCurvature):
         return switch(self.level, *args)
 
     def _packed(self, square: Float[Array, "k k"]) -> Packed:
-        packed = jnp.zeros(self.ranks[-1] ** 2, square.dtype)
         flat = jax.lax.optimization_barrier(square.T.ravel())
-        return jax.lax.dynamic_update_slice(packed, flat, (0,))
+        return jnp.tile(flat, self.ranks[-1] ** 2 // len(flat))  # Quicker than zeros.
 
     def _kernel(self, rank: int, rows: Array, scale: Unknowns) -> Packed:
         return self._packed(lower_kernel(rows, scale, rank))
