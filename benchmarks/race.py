@@ -23,7 +23,7 @@ from examples import (
 )
 from examples.networks import nested_laplacian
 
-from . import peers
+from . import curvature_peers, optax_peers
 
 RESULTS = Path("results")
 
@@ -71,7 +71,8 @@ SOLVERS = {
     "paper": functools.partial(hfngd, cx.HFNGD.paper(1.0, residual_rtol=0)),
     "UGNNG": functools.partial(hfngd, cx.HFNGD.ugnng(1.0, residual_rtol=0)),
     "DGNNG": functools.partial(hfngd, cx.HFNGD.dgnng(1.0, residual_rtol=0)),
-    **peers.OPTAX,
+    **optax_peers.SOLVERS,
+    **curvature_peers.SOLVERS,
 }
 
 
@@ -91,9 +92,9 @@ def _run(problem, solver, seed, seconds, goal):
     for y, cg_steps in SOLVERS[solver](residuals, params, args):
         jax.block_until_ready(y)
         elapsed = times[-1] + time.perf_counter() - resumed
+        times.append(elapsed)
         if elapsed > seconds:
             break
-        times.append(elapsed)
         # Measuring after each of a peer's quick steps would take longer than they do.
         if elapsed > curve[-1][0] + 0.01 * min(elapsed, 30):
             curve.append((elapsed, float(error(y)), cg_steps))
@@ -102,9 +103,10 @@ def _run(problem, solver, seed, seconds, goal):
             break
         resumed = time.perf_counter()
     others = OTHER_ERRORS.get(problem.removesuffix("-paper"), {})
-    at_once = peers.STEPS_AT_ONCE if solver in peers.OPTAX else 1
+    at_once = optax_peers.STEPS_AT_ONCE if solver in optax_peers.SOLVERS else 1
     return {
         "curve": curve,
+        "first_result": times[1],
         "seconds_a_step": float(np.median(np.diff(times[1:]))) / at_once,
         "peak_gib": peak_gib(),
         "other": {name: float(fn(last)) for name, fn in others.items()},
@@ -123,7 +125,7 @@ def race(problem, solver, seed, seconds, goal=0.0, resume=False):
     The clock counts tracing and compilation, but not the measuring of the error.
     Each result is saved as it arrives, and `resume` reads a saved one back.
     """
-    path = RESULTS / f"{problem}-{solver}-{seed}-{seconds:.0f}s.json"
+    path = RESULTS / f"{problem}-{solver}-{seed}-{seconds:.0f}s-{goal:g}.json"
     if not (resume and path.exists()):
         result = in_own_process(_run, problem, solver, seed, seconds, goal)
         RESULTS.mkdir(exist_ok=True)

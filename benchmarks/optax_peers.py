@@ -1,4 +1,4 @@
-"""Other people's optimisers, as generators of (iterate, CG steps so far)."""
+"""optax's optimisers, as generators of (iterate, CG steps so far)."""
 
 import functools
 
@@ -8,14 +8,14 @@ import optax
 STEPS_AT_ONCE = 10
 
 
-def _loss(residuals, args):
+def loss_of(residuals, args):
     return lambda y: optax.tree.norm(residuals(y, args), squared=True) / 2
 
 
 def _optax(optimiser, step, residuals, params, args):
     @functools.partial(jax.jit, donate_argnums=1)
     def advance(y, state, args):
-        loss = _loss(residuals, args)
+        loss = loss_of(residuals, args)
 
         def body(_, carry):
             update, state = step(loss, *carry)
@@ -61,4 +61,4 @@ def sgd(*problem):
     return _first_order(optax.chain(clip, optax.sgd(5e-3, momentum=0.9)), *problem)
 
 
-OPTAX = {"L-BFGS": lbfgs, "Adam": adam, "SGD": sgd}
+SOLVERS = {"L-BFGS": lbfgs, "Adam": adam, "SGD": sgd}

@@ -1,0 +1,128 @@
+"""Second-order peers, as generators of (iterate, CG steps so far)."""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg as jsl
+import lineax as lx
+import optimistix as optx
+from jax.flatten_util import ravel_pytree
+
+from .optax_peers import loss_of
+
+
+def _stepped(solver, objective, params, args):
+    def fn(y, args):
+        return objective(y, args), None
+
+    def strong(tree):
+        """Weak types in the first state would cost the peer a second compilation."""
+        weak = lambda x: getattr(x, "weak_type", False)  # noqa: E731
+        return jax.tree.map(lambda x: x.astype(x.dtype) if weak(x) else x, tree)
+
+    @eqx.filter_jit
+    def start(y, args):
+        out = jax.eval_shape(objective, y, args)
+        return strong(solver.init(fn, y, args, {}, out, None, frozenset()))
+
+    @eqx.filter_jit
+    def step(y, args, state):
+        return strong(solver.step(fn, y, args, {}, state, frozenset())[:2])
+
+    y, state = params, start(params, args)
+    while True:
+        y, state = step(y, args, state)
+        yield y, 0
+
+
+def _minimised(solver, residuals, params, args):
+    return _stepped(solver, lambda y, args: loss_of(residuals, args)(y), params, args)
+
+
+def levenberg_marquardt(linear_solver, *problem):
+    return _stepped(
+        optx.LevenbergMarquardt(0, 0, linear_solver=linear_solver), *problem
+    )
+
+
+def ssbroyden(*problem):
+    import ssbroyden_optimistix  # Importing it changes JAX's settings.
+
+    return _minimised(ssbroyden_optimistix.SSBroyden(rtol=0, atol=0), *problem)
+
+
+def _point_terms(residuals, args):
+    """The interior and the boundary term, each as a function of one row of its data."""
+    interior, *boundary = args
+    cuts = [x.shape[1] for x in boundary[:-1]]
+
+    def inside(y, x):
+        return residuals(y, (x[None], *(x[:1] for x in boundary)))[0].ravel()
+
+    def outside(y, x):
+        return residuals(y, (interior[:1], *jnp.split(x[None], cuts, 1)))[1].ravel()
+
+    return [(inside, interior), (outside, jnp.hstack(boundary))]
+
+
+def randngd(kind, residuals, params, args):
+    """Its README's Nyström setting, or RPCholesky as its Kovasznay example has it."""
+    import randngd  # Importing it changes JAX's settings.
+
+    metric = randngd.metrics.gauss_newton(_point_terms(residuals, args), params)
+    if kind == "nystrom":
+        method = randngd.NystromNGD(metric, kind="gaussian", ell_max=500, key=0)
+    else:
+        method = randngd.RPCholNGD(metric, damping=randngd.LevenbergMarquardt(), key=0)
+    return _minimised(randngd.ngd_solver(method), residuals, params, args)
+
+
+def dense_gauss_newton(residuals, params, args):
+    """J point by point, Cholesky in the smaller space, and Marquardt's damping rule."""
+    flat, unravel = ravel_pytree(params)
+
+    @jax.jit
+    def step(y, damping, args):
+        def rows(fn, x):
+            one = jax.jacrev(lambda y, x: fn(unravel(y), x))
+            return jax.vmap(one, (None, 0))(y, x).reshape(-1, len(y)) / len(x) ** 0.5
+
+        def residual(y):
+            return ravel_pytree(residuals(unravel(y), args))[0]
+
+        jacobian = jnp.vstack([rows(*term) for term in _point_terms(residuals, args)])
+        r, tall = residual(y), len(jacobian) > len(y)
+        gram = jacobian.T @ jacobian if tall else jacobian @ jacobian.T
+
+        def attempt(carry):
+            damping = 4 * carry[1]
+            factor = jsl.cho_factor(gram + damping * jnp.eye(len(gram)))
+            solved = jsl.cho_solve(factor, r @ jacobian if tall else r)
+            trial = y - (solved if tall else solved @ jacobian)
+            return trial, damping, jnp.sum(residual(trial) ** 2) < r @ r
+
+        y, damping, _ = jax.lax.while_loop(
+            lambda carry: ~carry[2] & (carry[1] < 1e10),
+            attempt,
+            (y, damping / 12, False),
+        )
+        return y, damping, unravel(y)
+
+    damping = jnp.ones(())
+    while True:
+        flat, damping, y = step(flat, damping, args)
+        yield y, 0
+
+
+SOLVERS = {
+    "LM-dense": functools.partial(levenberg_marquardt, lx.QR()),
+    "LM-CG": functools.partial(
+        levenberg_marquardt, lx.Normal(lx.CG(rtol=0, atol=0, max_steps=100))
+    ),
+    "SSBroyden": ssbroyden,
+    "randngd-Nystrom": functools.partial(randngd, "nystrom"),
+    "randngd-RPCholesky": functools.partial(randngd, "cholesky"),
+    "dense-GN": dense_gauss_newton,
+}
