@@ -20,6 +20,16 @@ class Linear(NamedTuple):
     reverse_only: bool  # Whether `push` is the transpose of a custom reverse rule.
     stored: list[Array]  # What the products keep of the evaluation.
 
+    def is_two_way(self) -> bool:
+        """Whether both products exist. That through a `while_loop` has no transpose."""
+        try:
+            jax.eval_shape(self.push, self.inputs)
+            jax.eval_shape(self.pull, structure_of(self.value))
+        # Each primitive that JAX cannot transpose has an error of its own.
+        except (AssertionError, NotImplementedError, TypeError, ValueError):
+            return False
+        return True
+
     def jacobian(self) -> lx.AbstractLinearOperator:
         # Equinox warns of a jitted function that is held as an attribute.
         return lx.FunctionLinearOperator(lambda v: self.push(v), self.inputs)

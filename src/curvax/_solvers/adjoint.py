@@ -5,6 +5,7 @@ A step runs on `detached` inputs, and hands its new iterate to `as_minimum`. The
 inside wrappers that never call the solver's `postprocess`.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,10 +13,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from .._linalg.hessian import HessianSolver
-from .._trees import ravel
+from .._trees import dtype_of, ravel
 
 _Tree = TypeVar("_Tree")
 
@@ -35,9 +36,14 @@ def as_minimum(y: PyTree[Array], fn: Callable, args: Any) -> PyTree[Array]:
     return y
 
 
-def _gradient(y: PyTree[Array], problem: tuple[Callable, Any]) -> PyTree[Array]:
+def loss_of(y: PyTree[Array], problem: tuple[Callable, Any]) -> Float[Array, ""]:
+    """½‖fn(y, args)[0]‖², for the pair of `fn` and `args`."""
     fn, args = problem
-    return jax.grad(lambda y: jnp.sum(ravel(fn(y, args)[0]) ** 2) / 2)(y)
+    return jnp.sum(ravel(fn(y, args)[0]).astype(dtype_of(y)) ** 2) / 2
+
+
+def _gradient(y: PyTree[Array], problem: tuple[Callable, Any]) -> PyTree[Array]:
+    return jax.grad(loss_of)(y, problem)
 
 
 @as_minimum.def_jvp
@@ -53,3 +59,19 @@ def _implicit_derivative(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTre
     )
     hessian = lx.JacobianLinearOperator(_gradient, y, problem, lx.symmetric_tag)
     return y, lx.linear_solve(hessian, pushed, HessianSolver()).value
+
+
+@eqx.filter_custom_jvp
+def as_value_of(value: _Tree, fn: Callable, *args: Any) -> _Tree:
+    """`value`, which equals `fn(*args)`, with the derivative of that call."""
+    return value
+
+
+@as_value_of.def_jvp
+def _call_derivative(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+    value, slopes = as_value_of(*primals), None
+    if jax.tree.leaves(tangents[1:]):
+        _, slopes = eqx.filter_jvp(operator.call, primals[1:], tangents[1:])
+    return value, slopes if jax.tree.leaves(slopes) else jax.tree.map(
+        lambda _: None, value
+    )

@@ -7,6 +7,7 @@ import numpy as np
 import optimistix as optx
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import least_squares
 
 import curvax as cx
 
@@ -191,6 +192,83 @@ def test_columns_that_have_shrunk_do_not_hide_the_gradient():
     assert stationary or solution.result != optx.RESULTS.successful
 
 
+T = np.linspace(0, 100, 30)
+# A model, its true unknowns, and starts from which the loss falls towards infinity.
+RUNAWAYS = {
+    "valley": (
+        lambda p, t: p[0] * jnp.exp(p[1] * t) + p[2],
+        [2, -0.05, 1],
+        [[1, 0.01, 0], [2, 0.05, 1], [1, 0.5, 0], [1, 1, 1]],
+    ),
+    "ratio": (lambda p, t: p[0] * t / (p[1] + t), [2, 70], [[2.8, -160]]),
+    "evaporation": (
+        lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2] * jnp.exp(-p[3] * t),
+        [2, 0.01, 1, 0.07],
+        [[11.7, -0.01, 0.03, -0.38]],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "spare"),
+    [
+        *((name, "f8", 0) for name in RUNAWAYS),
+        ("valley", "f4", 0),
+        ("valley", "f8", 40),
+    ],
+)
+def test_a_fit_that_runs_off_is_no_success(name, dtype, spare):
+    model, truth, starts = RUNAWAYS[name]
+    t, data = T.astype(dtype), np.asarray(model(truth, T), dtype)
+
+    def residual(y, _):
+        return model(y[0], t) - data, y[1] - 1
+
+    for start in starts:
+        y = np.array(start, dtype), np.zeros(spare, dtype)
+        fit = optx.least_squares(residual, cx.HFNGD(), y, max_steps=2000, throw=False)
+        assert fit.result != optx.RESULTS.successful or fit.stats["loss"] < 1e-9
+
+
+def test_a_minimum_where_the_jacobian_is_singular():
+    """Jennrich and Sampson's function, whose published least sum is 124.362."""
+    i = np.arange(1.0, 11)
+    solution = solve(lambda p: 2 + 2 * i - sum(jnp.exp(i * x) for x in p), (0.3, 0.4))
+    assert_allclose(2 * solution.stats["loss"], 124.362, rtol=1e-5)
+
+
+def test_a_large_residual():
+    """Brown and Dennis's function, whose published least sum is 85822.2."""
+    t = np.arange(1, 21) / 5
+
+    def residual(p):
+        first, second = p[0] + t * p[1], p[2] + p[3] * np.sin(t)
+        return (first - np.exp(t)) ** 2 + (second - np.cos(t)) ** 2
+
+    solution = solve(residual, (25, 5, -5, -1), max_steps=2000)
+    assert_allclose(2 * solution.stats["loss"], 85822.2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [6, 20, 40])
+def test_a_nonlinear_fit_does_not_depend_on_any_unit(size):
+    rng = np.random.default_rng(0)
+    matrix = rng.normal(size=(100, size)) / size**0.5
+    data = np.exp(matrix @ rng.normal(size=size) / 2) + rng.normal(size=100) / 20
+    expected = least_squares(
+        lambda p: np.exp(matrix @ p) - data, np.zeros(size), "cs", ftol=None, gtol=1e-13
+    ).x
+
+    def residual(p, units):
+        return units[-1] * (jnp.exp(matrix @ (units[:-1] * p)) - data)
+
+    for which in 0, -1:
+        for unit in 1e-100, 1e-12, 1e12, 1e100:
+            units = np.ones(size + 1)
+            units[which] = unit
+            fit = optx.least_squares(residual, cx.HFNGD(), 0.1 / units[:-1], units)
+            assert_allclose(units[:-1] * np.asarray(fit.value), expected, atol=1e-6)
+
+
 @pytest.mark.filterwarnings("ignore:Complex support")
 def test_complex_unknowns_are_refused():
     with pytest.raises(TypeError, match="complex"):
@@ -208,8 +286,9 @@ def test_bad_input_by_hand_names_the_cause():
         init(lambda y, _: (1.0, None), eqx.nn.MLP(1, 1, 2, 1, key=jax.random.key(0)))
     with pytest.raises(TypeError, match="aux"):
         init(lambda y, _: y, jnp.ones(2))
-    with pytest.raises(ValueError, match="needs 192,000 bytes"):
-        init(lambda y, _: (y, None), jnp.ones(1000), cx.HFNGD(memory=1000))
+    with pytest.raises(ValueError, match="needs 64,000,000 bytes"):
+        dense = cx.HFNGD(policy=cx.DensePolicy(), memory=1000)
+        init(lambda y, _: (y, None), jnp.ones(1000), dense)
     with pytest.raises(ValueError, match="rtol"):
         cx.HFNGD(rtol=-1)
     with pytest.raises(TypeError, match="policy"):

@@ -28,8 +28,9 @@ class Shape(NamedTuple):
 class Model:
     """A residual function and its linearisation at `y`.
 
-    **Attributes:** `y`, `residual` and its norm `size`; `eps`, the precision of the
-    coarsest leaf; `linear`, the linearisation on pytrees; `shape`; and `devices`.
+    **Attributes:** `y`, `residual` and its norm `size`; `unit`, the same but never
+    zero; `eps`, the precision of the coarsest leaf; `linear`, the linearisation on
+    pytrees; `shape`; and `devices`.
     """
 
     def __init__(self, fn: Callable, y: PyTree[Array], args: Any, memory: int):
@@ -41,6 +42,7 @@ class Model:
         self.y: Unknowns = ravel(y)
         self.residual: Residuals = self._flat(self.linear.value)
         self.size: Scalar = norm(self.residual)
+        self.unit: Scalar = jnp.where(self.size > 0, self.size, 1)
         leaves = jax.tree.leaves((y, self.outputs))
         self.eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
 
@@ -61,5 +63,5 @@ class Model:
 
     def loss_ratio(self, residual: Residuals) -> Scalar:
         """The loss of `residual` over the loss at `y`; infinite if not finite."""
-        ratio = jnp.sum((residual / jnp.where(self.size > 0, self.size, 1)) ** 2)
+        ratio = jnp.sum((residual / self.unit) ** 2)
         return jnp.where(jnp.isnan(ratio), jnp.inf, ratio)

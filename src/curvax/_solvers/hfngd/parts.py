@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from ..._linalg.pcg import Run, conjugate_gradients
-from ..._trees import binary_scale, norm, reciprocal
+from ..._trees import binary_scale, norm
 from .model import Model, Residuals, Scalar, Shape, Unknowns
 
 Flag = Bool[Array, ""]
@@ -68,8 +68,8 @@ class AbstractCurvature(abc.ABC):
     def __init__(self, model: Model, columns: Unknowns, prepare: Prepare):
         self.model, self.columns = model, columns
         self.scale, self.first_damping = prepare(columns)
-        moved = norm(columns * model.y) * reciprocal(model.size)
-        self.rounding: Scalar = model.eps * (1 + moved)
+        moved = jnp.linalg.norm(columns * model.y / model.unit)
+        self.rounding: Scalar = model.eps * (1 + jnp.minimum(moved, model.eps**-2))
         self.floor: float = model.eps / 4
         self.rank: Count = jnp.int32(0)
         self.products: Count = jnp.int32(0)
@@ -82,6 +82,10 @@ class AbstractCurvature(abc.ABC):
     @abc.abstractmethod
     def precondition(self, factor: Factor, v: Unknowns) -> Unknowns:
         """A multiple of an approximation to (G + damping·I)⁻¹v."""
+
+    def barely_damps(self, factor: Factor) -> Flag:
+        """Whether the damping is known to be far below every eigenvalue of G."""
+        return jnp.array(False)
 
     def mv(self, v: Unknowns) -> Unknowns:
         """Gv, exactly."""
@@ -144,6 +148,7 @@ class Report(NamedTuple):
     refused: Flag  # Whether a longer step was tried and failed.
     cg_steps: Count
     products: Count
+    undamped: Flag | bool = False  # Whether the damping is known not to matter.
 
 
 class AbstractPreconditionerPolicy(eqx.Module):

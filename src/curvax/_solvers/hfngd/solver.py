@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from ..._checks import check_count, check_tolerances, finite_residual, real_arrays
 from ..._devices import Devices, default_memory
 from ..._trees import dtype_of, ravel, size_of, structure_of, unravel
+from ..adjoint import as_minimum, as_value_of, detached, loss_of
 from .budget import check_step_fits
 from .controls.bold import BoldControl
 from .controls.cautious import CautiousControl
@@ -90,7 +91,9 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
 
     def __check_init__(self) -> None:
         check_tolerances(
-            rtol=self.rtol, atol=self.atol, residual_rtol=self.residual_rtol or 0
+            rtol=self.rtol,
+            atol=self.atol,
+            residual_rtol=0 if self.residual_rtol is None else self.residual_rtol,
         )
         check_count(self.memory, "memory")
         if not isinstance(self.policy, AbstractPreconditionerPolicy | None):
@@ -114,16 +117,17 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         return cls(policy=DiagonalPolicy(), control=LineSearchControl(cap), **kwargs)
 
     def _parts(
-        self, shape: Shape
+        self, shape: Shape, is_two_way: Callable[[], bool] = lambda: True
     ) -> tuple[AbstractPreconditionerPolicy, AbstractStepControl]:
         fit = shape.unknowns <= _MAX_FIT_UNKNOWNS
         work = (shape.residuals + shape.unknowns) * shape.unknowns**2
         fits = dense_entries(shape) * shape.dtype.itemsize <= shape.memory
         dense = fits and (fit or work <= _MAX_DENSE_WORK)
-        return (
-            self.policy or (DensePolicy() if dense else SketchPolicy()),
-            self.control or (CautiousControl() if fit else BoldControl()),
+        # Only the dense policy can do without one of Jv and Jᵀw. It takes any state.
+        policy = self.policy or (
+            DensePolicy() if dense or not is_two_way() else SketchPolicy()
         )
+        return policy, self.control or (CautiousControl() if fit else BoldControl())
 
     def init(
         self,
@@ -163,7 +167,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
             zero,
             policy.init(shape),
             control.init(shape),
-            start_watch(flat),
+            start_watch(detached(flat)),
         )
         # Result codes hold NumPy arrays, which jit would tell from a step's output.
         return Devices((residual, args, y)).replicate(jax.tree.map(jnp.asarray, state))
@@ -174,7 +178,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         Unlike `init`, it keeps the damping, the rank and the totals.
         """
         flat = ravel(y)
-        fresh = flat, jax.tree.map(jnp.asarray, start_watch(flat))
+        fresh = flat, start_watch(detached(flat))
         state = eqx.tree_at(lambda state: (state.best, state.watch), state, fresh)
         return Devices(y).replicate(state)
 
@@ -228,13 +232,38 @@ def _checked_pair(out: Any) -> tuple[PyTree, Any]:
 def _step(
     solver: HFNGD, fn: Callable, y: PyTree[Array], args: PyTree, state: HFNGDState
 ) -> tuple[PyTree[Array], HFNGDState, Any]:
+    """One step, whose outputs are differentiated as if it had reached the minimum."""
+
     def checked(y: PyTree[Array], args: PyTree) -> tuple[PyTree[Array], Any]:
         residual, aux = fn(y, args)
         return real_arrays(residual, "fn(y, args)"), aux
 
-    model = Model(checked, y, args, solver.memory)
+    converted, best = eqx.filter_closure_convert(checked, y, args), state.best
+    solver, state, *problem = detached((solver, state, converted, y, args))
+    model = Model(*problem, solver.memory)
+    flat, is_best, state = _advance(solver, model, state)
+
+    inputs = model.linear.inputs
+    new_y = as_minimum(unravel(inputs, flat), converted, args)
+    best = jnp.where(is_best, ravel(new_y), best)
+    loss = as_value_of(
+        state.stats["loss"], loss_of, unravel(inputs, best), (converted, args)
+    )
+    state = eqx.tree_at(lambda s: (s.best, s.stats["loss"]), state, (best, loss))
+    aux = as_value_of(model.linear.aux, _aux_of, converted, y, args)
+    return *model.devices.replicate((new_y, state)), aux
+
+
+def _aux_of(fn: Callable, y: PyTree[Array], args: PyTree) -> Any:
+    return fn(y, args)[1]
+
+
+def _advance(
+    solver: HFNGD, model: Model, state: HFNGDState
+) -> tuple[Unknowns, Flag, HFNGDState]:
+    """The next iterate, whether it is the best, and the state but for `best`."""
     check_step_fits(model)
-    policy, control = solver._parts(model.shape)
+    policy, control = solver._parts(model.shape, model.linear.is_two_way)
     key = jax.random.key(0) if solver.key is None else solver.key
     curvature, policy_state = policy.build(
         model,
@@ -251,7 +280,6 @@ def _step(
     watch, accepted, is_best, retry = observe(
         state.watch, model, curvature, report, solver.rtol, residual_rtol
     )
-    new_y = jnp.where(accepted, model.y + report.step, model.y)
     control_state = jax.tree.map(
         lambda fresh, kept: jnp.where(retry, fresh, kept),
         control.init(model.shape),
@@ -267,7 +295,7 @@ def _step(
         "sketch": curvature.kind,
     }
     state = HFNGDState(
-        jnp.where(is_best, new_y, state.best),
+        state.best,
         stats,
         state.steps + 1,
         policy.adapt(curvature, policy_state, report),
@@ -283,5 +311,4 @@ def _step(
             step=state.steps,
             **numbers,
         )
-    y, state = model.devices.replicate((unravel(model.linear.inputs, new_y), state))
-    return y, state, model.linear.aux
+    return jnp.where(accepted, model.y + report.step, model.y), is_best, state

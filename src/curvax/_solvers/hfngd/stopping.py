@@ -6,47 +6,184 @@ import jax.numpy as jnp
 import lineax as lx
 import optimistix as optx
 
-from ..._trees import norm, reciprocal
+from .fusion import Packed, sums
 from .model import Model, Scalar, Unknowns
 from .parts import AbstractCurvature, Count, Flag, Report
 
 # Steps with no measurable gain before the search counts as exhausted.
 _IDLE_STEPS = 8
+# Steps with no measurable gain after which even an unexhausted search is given up.
+_HOPELESS_STEPS = 64
 # Steps in which the loss must halve for training to go on below the residual tolerance.
 _PATIENCE = 20
 # The same once the residual is this many times below it.
 _SHORT_PATIENCE, _FAR_BELOW = 5, 10
-# Steps with no measurable gain after which even an unexhausted search is given up.
-_HOPELESS_STEPS = 64
+# A *fall* takes the loss to this share of what it was after the last fall.
+_FALL = 0.95
+# The factor by which an unknown that runs off grows between two falls.
+_GROWTH = 10
+
+
+class _Search(NamedTuple):
+    """What has happened since the last measurable gain."""
+
+    idle_steps: Count
+    cornered: Flag  # Whether less damping has failed.
+    roamed: Flag  # Whether a long step has been tried.
+    pinned: Flag  # Whether a short step has failed, or the undamped one is futile.
+    retried: Flag  # Whether the control has started afresh.
+
+    @property
+    def on_plateau(self) -> Flag:
+        """Whether long steps gain nothing, and nothing shows the loss curving up."""
+        return self.roamed & ~self.pinned
+
+
+class _Tallies(NamedTuple):
+    search: _Search
+    slow_steps: Count  # Since the loss last halved.
+    done: Flag
+    result: optx.RESULTS
+
+
+class _Sizes(NamedTuple):
+    first: Scalar  # The norm of the residual at the start, and its least.
+    lowest: Scalar
+    milestone: Scalar  # The same where the loss last halved, and at its last fall.
+    fallen: Scalar
+    extent: Unknowns  # The largest that each unknown has been at a fall.
+    fallen_columns: Unknowns  # The norms of J's columns at the last fall.
+    columns: Unknowns  # The largest norm that each column of J has had.
 
 
 class Watch(NamedTuple):
     """What the stopping rule remembers."""
 
-    done: Flag
-    result: optx.RESULTS
     start: Unknowns
-    first: Scalar  # The first norm of the residual, and the least.
-    lowest: Scalar
-    columns: Unknowns  # The largest norm that each column of J has had.
-    idle_steps: Count
-    cornered: Flag  # Whether less damping has failed since the last gain.
-    retried: Flag  # Whether the control has started afresh since the last gain.
-    milestone: Scalar  # The norm at which the loss last halved.
-    slow_steps: Count
+    tallies: Packed[_Tallies]
+    sizes: Packed[_Sizes]
+
+    @property
+    def done(self) -> Flag:
+        return self.tallies.unpack().done
+
+    @property
+    def result(self) -> optx.RESULTS:
+        return self.tallies.unpack().result
+
+    @property
+    def lowest(self) -> Scalar:
+        return self.sizes.unpack().lowest
 
 
 class Verdict(NamedTuple):
     watch: Watch
     accepted: Flag
-    is_best: Flag
+    is_best: Flag  # Whether the next iterate has the least loss so far.
     retry: Flag  # Whether the control should forget its damping and scaling.
 
 
 def start_watch(y: Unknowns) -> Watch:
     no, zero, inf = jnp.array(False), jnp.int32(0), jnp.full((), jnp.inf, y.dtype)
-    fine, columns = optx.RESULTS.successful, jnp.zeros_like(y)
-    return Watch(no, fine, y, inf, inf, columns, zero, no, no, inf, zero)
+    tallies = _Tallies(_Search(zero, no, no, no, no), zero, no, optx.RESULTS.successful)
+    sizes = _Sizes(inf, inf, inf, inf, *[jnp.zeros_like(y)] * 3)
+    return Watch(y, Packed(tallies), Packed(sizes))
+
+
+class _Survey(NamedTuple):
+    """Two squared lengths of the step, and flags for whether any unknown is..."""
+
+    length: Scalar  # With every column of J scaled to unit norm, over ‖r‖.
+    scaled_length: Scalar  # In the control's scaling.
+    sloped: Flag  # ...on a gradient that rounding could not explain at all.
+    steep: Flag  # ...on a gradient from which a step could gain measurably.
+    formerly_steep: Flag  # The same, judged by the largest that its column has been.
+    far: Flag  # ...stepping so far that, alone, it moves the residual by its norm.
+    formerly_far: Flag
+    moving: Flag  # ...to change by more than `rtol`.
+    dim: Flag  # ...so scaled that it takes next to no step.
+    hidden: Flag  # ...both dim and sloped.
+    grown: Flag  # ...important to the residual, and far beyond its earlier extent.
+    changed: Flag  # ...on a column far from its size at the last fall.
+    lost: Flag  # ...so far from its start that it has ceased to matter.
+    nonfinite: Flag  # ...on a column of J that is not finite.
+
+
+def _survey(
+    watch: Watch, curvature: AbstractCurvature, report: Report, rtol: Scalar
+) -> _Survey:
+    model, sizes = curvature.model, watch.sizes.unpack()
+    scale, columns, noise = curvature.scale, curvature.columns, 4 * curvature.rounding
+    former, scaled = jnp.maximum(sizes.columns, columns), scale * columns
+    x, gradient = report.solve.x / model.unit, jnp.abs(report.solve.gradient)
+    y, start, then = jnp.abs(model.y), jnp.abs(watch.start), sizes.fallen_columns
+    nil = model.eps * start
+    slope = jnp.maximum(10 * jnp.sqrt(noise), rtol)
+    sloped = gradient > jnp.minimum(10 * noise, 1e4 * model.eps) * scaled
+    dim = (scaled > 0) & (scaled <= 1e-3 / len(y) ** 0.5) & (y >= nil)
+    mattered = (former * y > model.size) & (columns * y <= model.eps * model.size)
+    terms = _Survey(
+        length=(scaled * x) ** 2,
+        scaled_length=x**2,
+        sloped=sloped,
+        steep=~(gradient <= slope * scaled),
+        formerly_steep=~(gradient <= slope * scale * former),
+        far=columns * jnp.abs(report.step) > model.size,
+        formerly_far=former * jnp.abs(report.step) > model.size,
+        moving=~(jnp.abs(scale * report.solve.x) <= rtol * jnp.maximum(y, nil)),
+        dim=dim,
+        hidden=dim & sloped,
+        grown=(columns * y > model.size) & (y > _GROWTH * sizes.extent),
+        changed=jnp.maximum(columns, then) > _GROWTH * jnp.minimum(columns, then),
+        lost=mattered & (y > _GROWTH**2 * start) & (start > 0),
+        nonfinite=~jnp.isfinite(columns),
+    )
+    totals = zip(sums(*terms), terms, strict=True)
+    return _Survey(*(total.astype(term.dtype) for total, term in totals))
+
+
+class _Step:
+    """The facts about one step that the rules share. None depends on any units."""
+
+    def __init__(
+        self,
+        watch: Watch,
+        model: Model,
+        curvature: AbstractCurvature,
+        report: Report,
+        rtol: float,
+    ):
+        self.model, self.curvature, self.report = model, curvature, report
+        self.rtol = jnp.maximum(jnp.asarray(rtol, model.y.dtype), 4 * model.eps)
+        self.noise = 4 * curvature.rounding
+        self.survey = survey = _survey(watch, curvature, report, self.rtol)
+        solve = report.solve
+        self.futile = solve.gain <= self.noise  # It promises no measurable gain.
+
+        # A gain that rounding in J explains comes from a null direction: it is none.
+        self.spurious = report.exact & solve.converged
+        self.spurious &= solve.gain <= 4 * model.eps * jnp.sqrt(survey.length)
+        self.accepted = report.accepted & ~self.spurious
+        ratio = jnp.where(self.accepted, report.loss_ratio, 1)
+        self.size = model.size * jnp.sqrt(ratio)
+        lowest = jnp.minimum(watch.lowest, model.size)
+        self.gained = self.size < lowest * (1 - jnp.minimum(self.noise, 0.5))
+        self.is_best = self.size <= lowest * (1 + self.noise)
+        self.lowest = jnp.minimum(lowest, self.size)
+
+        # Where J vanishes at the minimum, only its former size gives a scale.
+        self.level, self.faded = ~survey.steep, ~survey.formerly_steep
+        self.long = jnp.where(self.level, survey.far, survey.formerly_far)
+        self.refused = report.exact & report.refused
+
+        # Free: the damping is at its least, and does not hold the step back.
+        least = report.undamped | (report.factor.shift <= 2 * curvature.floor)
+        self.undamped = report.exact & least
+        held_back = 100 * report.factor.shift * survey.scaled_length > solve.gain
+        self.free = self.undamped & solve.converged & ~held_back
+        # Blind: even the least damping holds it back, and the gradient is real.
+        unseen = (~self.free & survey.sloped) | (survey.hidden & survey.steep)
+        self.blind = self.undamped & unseen
 
 
 def observe(
@@ -58,92 +195,107 @@ def observe(
     residual_rtol: float,
 ) -> Verdict:
     """Apply the stopping rule to one step."""
-    solve, noise = report.solve, 4 * curvature.rounding
-    rtol, per_size = max(rtol, 4 * model.eps), reciprocal(model.size)
-    scaled_columns = curvature.scale * curvature.columns
-
-    # A gain that rounding in J explains comes from a null direction, and is no gain.
-    length = norm(scaled_columns * solve.x) * per_size
-    spurious = report.exact & solve.converged & (solve.gain <= 4 * model.eps * length)
-    accepted = report.accepted & ~spurious
-    size = model.size * jnp.sqrt(jnp.where(accepted, report.loss_ratio, 1))
-    lowest = jnp.minimum(watch.lowest, model.size)
-    gained = size < lowest * (1 - jnp.minimum(noise, 0.5))
-    is_best = accepted & (size <= lowest * (1 + noise))
-    lowest = jnp.minimum(lowest, size)
-
-    # Level: the gradient is no larger than rounding explains, in any unknown's units.
-    # Where J vanishes at the minimum, only its former size gives a scale.
-    columns = jnp.maximum(watch.columns, curvature.columns)
-    cosine = jnp.max(jnp.abs(solve.gradient) * reciprocal(scaled_columns))
-    former = jnp.max(jnp.abs(solve.gradient) * reciprocal(curvature.scale * columns))
-    slope = jnp.maximum(10 * jnp.sqrt(noise), rtol)
-    level, faded = cosine <= slope, former <= slope
-
-    # Blind: even the least damping holds the step back, and the gradient is real.
-    undamped = report.exact & (report.factor.shift <= 2 * curvature.floor)
-    held_back = report.factor.shift * (norm(solve.x) * per_size) ** 2
-    blind = undamped & ((100 * held_back > solve.gain) | ~solve.converged)
-    blind &= cosine > jnp.minimum(10 * noise, 1e4 * model.eps)
-
-    # Settled: the undamped step would change no unknown, or not the residual.
-    nil = model.eps * jnp.abs(watch.start)
-    reach = rtol * jnp.maximum(jnp.abs(model.y), nil)
-    still = jnp.all(jnp.abs(curvature.scale * solve.x) <= reach)
-    settled = spurious | (
-        undamped & solve.converged & (still | (solve.gain <= rtol**2))
-    )
-    in_view = (scaled_columns == 0) | (scaled_columns > 1e-3 / len(columns) ** 0.5)
-    settled &= level | (faded & jnp.all(in_view | (jnp.abs(model.y) < nil)))
-
-    # Exhausted: no step gains more than the rounding in the loss.
-    idle_steps = jnp.where(gained, 0, watch.idle_steps + 1)
-    cornered = ~gained & (watch.cornered | undamped | (report.exact & report.refused))
-    exhausted = (idle_steps >= _IDLE_STEPS) & cornered & (solve.gain <= noise) & ~blind
-    exhausted = report.exact & (exhausted | (idle_steps >= _HOPELESS_STEPS))
-    retry = exhausted & ~level & ~watch.retried
-    exhausted &= ~retry
-    stationary = (settled | (exhausted & faded)) & ~blind
-
-    # Trained: the residual is negligible, and more steps gain little.
-    halved = 2**0.5 * size <= watch.milestone
-    slow_steps = jnp.where(halved, 0, watch.slow_steps + 1)
-    first = jnp.where(jnp.isinf(watch.first), model.size, watch.first)
-    negligible = residual_rtol * _sensitivity(model, curvature, watch.start)
-    patience = jnp.where(_FAR_BELOW * lowest <= negligible, _SHORT_PATIENCE, _PATIENCE)
-    trained = (
-        (lowest <= negligible)
-        & (lowest <= residual_rtol**0.5 * first)
-        & (exhausted | (slow_steps >= patience))
+    step = _Step(watch, model, curvature, report, rtol)
+    tallies, sizes = watch.tallies.unpack(), watch.sizes.unpack()
+    halved = 2**0.5 * step.size <= sizes.milestone
+    slow_steps = jnp.where(halved, 0, tallies.slow_steps + 1)
+    fell = model.size < _FALL**0.5 * sizes.fallen
+    sizes = _Sizes(
+        jnp.where(jnp.isinf(sizes.first), model.size, sizes.first),
+        step.lowest,
+        jnp.where(halved, step.size, sizes.milestone),
+        jnp.where(fell, model.size, sizes.fallen),
+        jnp.maximum(sizes.extent, jnp.where(fell, jnp.abs(model.y), 0)),
+        jnp.where(fell, curvature.columns, sizes.fallen_columns),
+        jnp.maximum(sizes.columns, curvature.columns),
     )
 
-    finite = jnp.isfinite(model.size) & jnp.all(jnp.isfinite(curvature.columns))
+    search, exhausted, retry = _exhausted(tallies.search, step)
+    stationary = _settled(step) | (exhausted & step.faded & ~search.on_plateau)
+    stationary &= ~step.blind & ~_ran_off(step, fell)
+    trained = _trained(step, watch.start, sizes, slow_steps, exhausted, residual_rtol)
+
+    finite = jnp.isfinite(model.size) & ~step.survey.nonfinite
     success = (model.size == 0) | (finite & (stationary | trained))
     codes = optx.RESULTS
     stalled = codes.promote(lx.RESULTS.stagnation)
     result = codes.where(exhausted, stalled, codes.successful)
     result = codes.where(finite, result, codes.nonfinite)
-    watch = Watch(
-        success | exhausted | ~finite,
-        codes.where(success, codes.successful, result),
-        watch.start,
-        first,
-        lowest,
-        columns,
-        jnp.where(retry, 0, idle_steps),
-        cornered & ~retry,
-        retry | (watch.retried & ~gained),
-        jnp.where(halved, size, watch.milestone),
-        slow_steps,
+    result = codes.where(success, codes.successful, result)
+    done = success | exhausted | ~finite
+    tallies = _Tallies(search, slow_steps, done, result)
+    watch = Watch(watch.start, Packed(tallies), Packed(sizes))
+    return Verdict(watch, step.accepted, step.is_best, retry)
+
+
+def _settled(step: _Step) -> Flag:
+    """Whether the undamped step would change no unknown, or not the residual."""
+    solve = step.report.solve
+    small = ~step.survey.moving | (solve.gain <= step.rtol**2)
+    still = step.spurious | (step.undamped & solve.converged & small)
+    return still & step.faded & ~step.survey.hidden
+
+
+def _exhausted(search: _Search, step: _Step) -> tuple[_Search, Flag, Flag]:
+    """Whether no step gains more than the rounding in the loss, or a retry is due."""
+    idle, flat = ~step.gained, step.futile & ~step.blind
+    pins = (step.refused & ~step.long) | (step.undamped & flat & step.level)
+    search = _Search(
+        jnp.where(idle, search.idle_steps + 1, 0),
+        idle & (search.cornered | step.undamped | step.refused),
+        idle & (search.roamed | step.long),
+        idle & (search.pinned | pins | (step.noise >= 1)),
+        idle & search.retried,
     )
-    return Verdict(watch, accepted, is_best, retry)
+    exhausted = (search.idle_steps >= _IDLE_STEPS) & search.cornered & flat
+    exhausted = step.report.exact & (exhausted | (search.idle_steps >= _HOPELESS_STEPS))
+    doubtful = ~step.level | step.survey.hidden | search.on_plateau
+    retry = exhausted & doubtful & ~search.retried
+    search = search._replace(
+        idle_steps=jnp.where(retry, 0, search.idle_steps),
+        cornered=search.cornered & ~retry,
+        retried=search.retried | retry,
+    )
+    return search, exhausted & ~retry, retry
 
 
-def _sensitivity(model: Model, curvature: AbstractCurvature, start: Unknowns) -> Scalar:
+def _ran_off(step: _Step, fell: Flag) -> Flag:
+    """Whether the fit has gone towards infinity, where rounding hides the slope.
+
+    Unknowns that grow on a flat loss are in an endless valley if J changes as they
+    do, unless a free step shows its bottom. A linear fit is merely ill-conditioned.
+    """
+    bottom = step.free & step.futile & ~step.survey.dim
+    valley = ~fell & step.survey.grown & step.survey.changed & ~bottom
+    return valley | (step.survey.lost & (step.noise < 1))
+
+
+def _trained(
+    step: _Step,
+    start: Unknowns,
+    sizes: _Sizes,
+    slow_steps: Count,
+    exhausted: Flag,
+    residual_rtol: float,
+) -> Flag:
+    """Whether the residual is negligible, and more steps gain little."""
+    if isinstance(residual_rtol, float | int) and residual_rtol == 0:
+        return jnp.array(False)
+    negligible = residual_rtol * _sensitivity(step, start, sizes)
+    far_below = _FAR_BELOW * step.lowest <= negligible
+    slow = slow_steps >= jnp.where(far_below, _SHORT_PATIENCE, _PATIENCE)
+    fallen = step.lowest <= residual_rtol**0.5 * sizes.first
+    return (step.lowest <= negligible) & fallen & (exhausted | slow)
+
+
+def _sensitivity(step: _Step, start: Unknowns, sizes: _Sizes) -> Scalar:
     """How far the residual moves if every unknown moves by as much as it has.
 
     Offsets must not inflate this. So each move counts from the nearer of the start
     and zero, and the mean is of square roots, which a few large terms do not sway.
+    Nor must unknowns that run off, so little growth counts since the last fall.
     """
-    moved = jnp.minimum(jnp.abs(model.y), jnp.abs(model.y - start))
-    return len(start) ** 0.5 * jnp.mean(jnp.sqrt(curvature.columns * moved)) ** 2
+    y = step.model.y
+    moved = jnp.minimum(jnp.minimum(jnp.abs(y), jnp.abs(y - start)), 2 * sizes.extent)
+    columns = jnp.minimum(step.curvature.columns, 2 * sizes.fallen_columns)
+    return len(y) ** 0.5 * jnp.mean(jnp.sqrt(columns * moved)) ** 2

@@ -4,13 +4,17 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from ...._trees import norm, reciprocal
+from ...._trees import reciprocal
+from ..fusion import Packed, sums
 from ..model import Model, Scalar, Shape, Unknowns
 from ..parts import AbstractCurvature, AbstractStepControl, Report
 from .geodesic import PROBE, correction
 
 # How much of a column's earlier norm is remembered after a step.
 _MEMORY = 0.5
+# Above this damping all of it is. Second derivatives then rule the step, and they do
+# not fade with the columns.
+_HEAVY_DAMPING = 1e-2
 
 
 class _State(NamedTuple):
@@ -32,20 +36,23 @@ class CautiousControl(AbstractStepControl):
 
     max_bend: float = 0.25
 
-    def init(self, shape: Shape) -> _State:
+    def init(self, shape: Shape) -> Packed[_State]:
         one = jnp.ones((), shape.dtype)
-        return _State(1e-3 * one, 2 * one, jnp.zeros(shape.unknowns, shape.dtype))
+        columns = jnp.zeros(shape.unknowns, shape.dtype)
+        return Packed(_State(1e-3 * one, 2 * one, columns))
 
     def prepare(
-        self, model: Model, state: _State, columns: Unknowns
+        self, model: Model, state: Packed[_State], columns: Unknowns
     ) -> tuple[Unknowns, Scalar]:
+        damping, _, earlier = state.unpack()
         # Without a memory, an unknown whose column fades would run off to infinity.
-        return reciprocal(jnp.maximum(columns, state.columns)), state.damping
+        return reciprocal(jnp.maximum(columns, earlier)), damping
 
     def step(
-        self, model: Model, curvature: AbstractCurvature, state: _State
-    ) -> tuple[Report, _State]:
-        factor = curvature.factor(state.damping)
+        self, model: Model, curvature: AbstractCurvature, state: Packed[_State]
+    ) -> tuple[Report, Packed[_State]]:
+        damping, growth, earlier = state.unpack()
+        factor = curvature.factor(damping)
         solve = curvature.solve(factor, model.residual)
         probed = model.evaluate(PROBE * curvature.scale * solve.x)
         bend, steps = correction(model, curvature, factor, solve.x, probed)
@@ -54,26 +61,35 @@ class CautiousControl(AbstractStepControl):
 
         noise = 4 * curvature.rounding
         accepted = ratio < 1 + noise
-        accepted &= norm(bend) <= self.max_bend * norm(solve.x)
+        first, second = sums((solve.x / model.unit) ** 2, (bend / model.unit) ** 2)
+        accepted &= second <= self.max_bend**2 * first
         # A gain below the noise in the loss cannot be checked, and is trusted.
         agreement = jnp.where(solve.gain > noise, (1 - ratio) / solve.gain, 1)
         relief = jnp.maximum(1 / 3, 1 - (2 * jnp.maximum(agreement, 0) - 1) ** 3)
         relief = jnp.where(jnp.abs(agreement - 1) < 0.01, 1 / 30, relief)
         relief = jnp.where(solve.gain > noise, relief, 1e-6)
         # After a refusal, skip the dampings that are too small to change the step.
-        felt = solve.gain * (model.size * reciprocal(norm(solve.x))) ** 2 / 100
-        raised = jnp.maximum(state.growth * state.damping, felt)
-        damping = jnp.where(accepted, relief * state.damping, raised)
-        columns = jnp.maximum(curvature.columns, state.columns)
-        state = _State(
+        felt = solve.gain * reciprocal(first) / 100
+        raised = jnp.maximum(growth * damping, felt)
+        damping = jnp.where(accepted, relief * damping, raised)
+        fades = accepted & (damping < _HEAVY_DAMPING)
+        columns = jnp.maximum(curvature.columns, earlier)
+        after = _State(
             jnp.clip(damping, curvature.floor, model.eps**-2),
-            jnp.where(accepted, 2, 2 * state.growth),
-            jnp.where(accepted, _MEMORY * columns, columns),
+            jnp.where(accepted, 2, 2 * growth),
+            jnp.where(fades, _MEMORY * columns, columns),
         )
         steps += solve.steps
-        factor = factor._replace(data=None)
-        exact = jnp.array(True)
         report = Report(
-            step, ratio, accepted, factor, solve, exact, ~accepted, steps, steps
+            step,
+            ratio,
+            accepted,
+            factor._replace(data=None),
+            solve,
+            exact=jnp.array(True),
+            refused=~accepted,
+            cg_steps=steps,
+            products=steps,
+            undamped=curvature.barely_damps(factor),
         )
-        return report, state
+        return report, Packed(after)

@@ -1,13 +1,19 @@
 """The policy for small problems: form the Jacobian and solve directly."""
 
+import abc
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ...._checks import check_fits
+from ...._devices import one_at_a_time
 from ...._trees import column_norms, norm, reciprocal
-from ..budget import check_step_fits
+from ..budget import check_step_fits, spare_entries
+from ..fusion import sums
 from ..model import Model, Residuals, Scalar, Shape, Unknowns
 from ..parts import (
     SKETCH,
@@ -15,23 +21,27 @@ from ..parts import (
     AbstractPreconditionerPolicy,
     Count,
     Factor,
+    Flag,
     Prepare,
     Solve,
 )
 
 _PASSES_AT_ONCE = 64
-# Up to here a custom reverse rule is run once a residual. It then need not be
-# transposable, which an ODE solver's is not.
-_MAX_REVERSE_PASSES = 4096
+# Up to this many unknowns Gram-Schmidt keeps up with LAPACK, and it suits vmap better.
+_MAX_GRAM_SCHMIDT = 12
 
 
 def dense_entries(shape: Shape) -> int:
-    """The numbers held: J, the damped J and its orthogonal factor."""
-    return 3 * (shape.residuals + shape.unknowns) * shape.unknowns
+    """The numbers held: J and its factors, with and without the damping."""
+    m, n = shape.residuals, shape.unknowns
+    return 4 * (m * n + min(m, n) ** 2)
 
 
 class DensePolicy(AbstractPreconditionerPolicy):
-    """Form J by n forward passes, and solve by QR at 4(m + n)n² operations."""
+    """Form J by n forward passes, and solve by QR in O(mn·min(m, n)) operations.
+
+    A residual with no forward mode takes m reverse passes.
+    """
 
     def init(self, shape: Shape) -> None:
         check_fits(
@@ -43,37 +53,71 @@ class DensePolicy(AbstractPreconditionerPolicy):
         )
 
     def build(
-        self, model: Model, state: None, prepare: Prepare, key: PRNGKeyArray
-    ) -> tuple[AbstractCurvature, None]:
-        n, m, dtype, _ = model.shape
+        self, model: Model, state: Any, prepare: Prepare, key: PRNGKeyArray
+    ) -> tuple[AbstractCurvature, Any]:
         check_step_fits(model, dense_entries(model.shape), "A step with the dense J")
-        by_rows = model.linear.reverse_only and m <= _MAX_REVERSE_PASSES
-        product, count = (model.pull, m) if by_rows else (model.push, n)
+        few = model.shape.unknowns <= _MAX_GRAM_SCHMIDT
+        kind = _GramSchmidt if few else _Householder
+        return kind(model, _transposed_jacobian(model), prepare), state
+
+
+def _transposed_jacobian(model: Model) -> Float[Array, "n m"]:
+    (n, m, dtype, _), linear = model.shape, model.linear
+    by_rows = linear.reverse_only and (m <= n or not linear.is_two_way())
+    product, count = (model.pull, m) if by_rows else (model.push, n)
+    per_pass = m + n + sum(x.size for x in linear.stored)
+    affordable = (spare_entries(model) - dense_entries(model.shape)) // per_pass
+    batch = max(1, min(affordable, _PASSES_AT_ONCE))
+    if count <= batch:
+        stacked = jax.vmap(product)(np.eye(count, dtype=dtype))
+    else:
         stacked = jax.lax.map(
             lambda i: product(jax.nn.one_hot(i, count, dtype=dtype)),
             jnp.arange(count),
-            batch_size=min(count, _PASSES_AT_ONCE),
+            batch_size=batch,
         )
-        return _Dense(model, stacked if by_rows else stacked.T, prepare), None
+    return stacked.T if by_rows else stacked
+
+
+class _Factors(NamedTuple):
+    """For [J; √shift·I] = QR, the solution for b is −R⁻¹Qᵀ[b; 0]."""
+
+    left: Float[Array, "k m"]  # The transposes of the top of Q, and of R⁻¹.
+    right: Float[Array, "k n"]
+    x: Unknowns  # The solution for the residual over its norm.
+
+
+def _times(matrix: Float[Array, "k n"], v: Float[Array, " n"]) -> Float[Array, " k"]:
+    # Unlike `matrix @ v`, this fuses with its neighbours.
+    return sums(matrix * v[None])[0]
+
+
+def _row(x: Array, k: Count) -> Array:
+    return jax.lax.dynamic_index_in_dim(x, k, allow_negative_indices=False)
 
 
 class _Dense(AbstractCurvature):
-    def __init__(self, model: Model, jacobian: Float[Array, "m n"], prepare: Prepare):
-        super().__init__(model, column_norms(jacobian), prepare)
-        self.jacobian = jacobian * self.scale[None]
+    def __init__(self, model: Model, transposed: Float[Array, "n m"], prepare: Prepare):
+        super().__init__(model, column_norms(transposed.T), prepare)
+        self.transposed = self.scale[:, None] * transposed
         self.floor = 100 * model.eps**2  # QR does not square the condition number.
-        self.rank = jnp.int32(min(jacobian.shape))
+        self.rank = jnp.int32(min(transposed.shape))
         self.kind = SKETCH.dense
 
+    @abc.abstractmethod
+    def _factors(self, root: Scalar) -> _Factors:
+        """The factors for a shift of `root`²."""
+
     def factor(self, damping: Scalar) -> Factor:
-        m, n = self.jacobian.shape
         shift = jnp.maximum(damping, self.floor)
-        rows = jnp.sqrt(shift) * jnp.eye(n, dtype=shift.dtype)
-        q, r = jnp.linalg.qr(jnp.concatenate([self.jacobian, rows]))
-        return super().factor(damping)._replace(shift=shift, data=(q[:m], r))
+        data = self._factors(jnp.sqrt(shift))
+        return super().factor(damping)._replace(shift=shift, data=data)
+
+    def barely_damps(self, factor: Factor) -> Flag:
+        return factor.shift * jnp.sum(factor.data.right**2) < 1e-3
 
     def precondition(self, factor: Factor, v: Unknowns) -> Unknowns:
-        return jsl.cho_solve((factor.data[1], False), v)
+        return factor.data.right @ v @ factor.data.right
 
     def solve(
         self,
@@ -83,17 +127,79 @@ class _Dense(AbstractCurvature):
         max_steps: int = 0,
         euclidean: bool = False,
     ) -> Solve:
-        q, r = factor.data
-        size = norm(b)
-        b = b * reciprocal(size)
-        projected = b @ q
-        x = -jsl.solve_triangular(r, projected)
-        gain = projected @ projected + factor.shift * (x @ x)
-        return Solve(size * x, b @ self.jacobian, gain, jnp.int32(0), jnp.array(True))
+        left, right, x = factor.data
+        if b is self.model.residual:
+            size, b = self.model.size, b / self.model.unit
+        else:
+            size = norm(b)
+            b = b * reciprocal(size)
+            x = -(left @ b) @ right
+        projected, gradient = _times(left, b), _times(self.transposed, b)
+        gain = jnp.sum(projected**2) + factor.shift * jnp.sum(x**2)
+        return Solve(size * x, gradient, gain, jnp.int32(0), jnp.array(True))
 
     def estimate(
         self, factor: Factor, b: Residuals, minus: Unknowns | None = None
     ) -> tuple[Unknowns, Count]:
         if minus is not None:
-            b = b - self.jacobian @ minus
-        return super().estimate(factor, b)
+            b = b - _times(self.transposed.T, minus)
+        left, right, _ = factor.data
+        return -_times(right.T, _times(left, b)), jnp.int32(0)
+
+
+class _GramSchmidt(_Dense):
+    """Modified Gram-Schmidt on the rows of [Jᵀ, √shift·I].
+
+    It turns the identity block into √shift·R⁻ᵀ, which spares every triangular solve.
+    The residual rides along as one more row, which makes its solution as stable as
+    Householder's.
+    """
+
+    def _factors(self, root: Scalar) -> _Factors:
+        n, m = self.transposed.shape
+
+        def sweep(k: Count, rows: Array) -> Array:
+            pivot = _row(rows, k)
+            products = rows @ pivot[0]
+            inverse, index = jax.lax.rsqrt(_row(products, k)), jnp.arange(n + 1)
+            kept = jnp.where(index == k, inverse, 1)
+            overlaps = jnp.where(index > k, products * inverse * inverse, 0)
+            return kept[:, None] * rows - overlaps[:, None] * pivot
+
+        b = self.model.residual / self.model.unit
+        damping = root * np.eye(n + 1, n, dtype=root.dtype)
+        rows = jnp.hstack([jnp.vstack([self.transposed, b]), damping])
+        rows = jax.lax.fori_loop(0, n, sweep, rows)
+        inverse = 1 / root
+        return _Factors(rows[:n, :m], rows[:n, m:] * inverse, rows[n, m:] * inverse)
+
+
+class _Householder(_Dense):
+    """LAPACK's QR reduces J to a square once, and then factors it at each damping."""
+
+    def __init__(self, model: Model, transposed: Float[Array, "n m"], prepare: Prepare):
+        super().__init__(model, transposed, prepare)
+        self.tall = model.shape.residuals >= model.shape.unknowns
+        self.basis, core = _qr(self.transposed.T if self.tall else self.transposed)
+        self.core = core if self.tall else core.T
+
+    def _factors(self, root: Scalar) -> _Factors:
+        left, right = _damped_qr(self.core, root)
+        if self.tall:
+            left = left @ self.basis.T
+        else:
+            right = right @ self.basis.T
+        b = self.model.residual / self.model.unit
+        return _Factors(left, right, -(left @ b) @ right)
+
+
+@one_at_a_time
+def _qr(matrix: Float[Array, "m k"]) -> tuple[Array, ...]:
+    return tuple(jnp.linalg.qr(matrix))
+
+
+@one_at_a_time
+def _damped_qr(square: Float[Array, "k k"], root: Scalar) -> tuple[Array, Array]:
+    identity = jnp.eye(len(square), dtype=square.dtype)
+    q, r = jnp.linalg.qr(jnp.vstack([square, root * identity]))
+    return q[: len(square)].T, jsl.solve_triangular(r, identity).T
