@@ -1,5 +1,6 @@
 """HFNGD on networks, with swapped parts and under transformations."""
 
+import re
 import subprocess
 import sys
 
@@ -113,21 +114,54 @@ def test_any_policy_works_with_any_control(policy, control):
     assert_allclose(solution.value, expected, rtol=1e-6)
 
 
-def test_the_solution_is_differentiable_and_keeps_its_aux():
-    def rate(true_rate):
-        data = 3 * jnp.exp(-true_rate * T)
-        solution = optx.least_squares(
-            lambda p, data: (decay(p, data), p),
-            cx.HFNGD(),
-            jnp.ones(2),
-            data,
-            has_aux=True,
-        )
-        return solution.value[1], (solution.value, solution.aux)
+@pytest.mark.parametrize(
+    ("size", "control"),
+    [(3, None), (14, None), (14, cx.BoldControl())],
+    ids=["few", "more", "bold"],
+)
+def test_the_dense_policy_makes_no_batched_lapack_call(size, control):
+    """Two of those at once can deadlock."""
+    rng = np.random.default_rng(0)
+    matrices, data = rng.normal(size=(5, 20, size)), rng.normal(size=20)
 
-    slope, (value, aux) = jax.grad(rate, has_aux=True)(1.5)
-    assert_allclose(slope, 1, rtol=1e-8)
-    assert np.all(value == aux)
+    def fit(matrix):
+        solver, start = cx.HFNGD(control=control), jnp.zeros(size)
+        return optx.least_squares(
+            lambda y, a: a @ y - data, solver, start, matrix
+        ).value
+
+    lowered = jax.jit(jax.vmap(fit)).lower(matrices)
+    calls = re.findall(r"custom_call @lapack.*", lowered.as_text())
+    assert bool(calls) == (size > 3) and not any("tensor<5x" in call for call in calls)
+    expected = np.linalg.pinv(matrices) @ data
+    assert_allclose(lowered.compile()(matrices), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("shape", [(30, 5), (3, 5), (30, 15), (7, 15)], ids=str)
+def test_dense_solves_are_the_damped_least_squares_solutions(shape):
+    rng = np.random.default_rng(0)
+    matrix, (residual, other) = rng.normal(size=shape), rng.normal(size=(2, shape[0]))
+
+    @jax.jit
+    def solves(y):
+        model = cx.Model(lambda y, _: (matrix @ y + residual, None), y, None, 10**8)
+        curvature, _ = cx.DensePolicy().build(model, None, lambda _: (y + 1, 0), None)
+        factor = curvature.factor(jnp.array(0.3))
+        return [curvature.solve(factor, b) for b in (model.residual, other)]
+
+    gram = matrix.T @ matrix + 0.3 * np.eye(shape[1])
+    for solve, b in zip(solves(jnp.zeros(shape[1])), (residual, other), strict=True):
+        x = -np.linalg.solve(gram, b @ matrix)
+        assert_allclose(solve.x, x, atol=1e-12)
+        assert_allclose(solve.gain, 1 - np.sum((matrix @ x + b) ** 2) / (b @ b))
+
+
+def test_the_tolerance_may_be_traced():
+    def error(rtol):
+        fit = optx.least_squares(lambda x, _: x**3 - 8, cx.HFNGD(rtol), 5.0)
+        return jnp.abs(fit.value - 2)
+
+    assert np.all(jax.vmap(error)(jnp.array([1e-2, 1e-12])) < np.array([2e-2, 2e-12]))
 
 
 def test_root_find_and_best_so_far():

@@ -202,7 +202,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         state: HFNGDState,
         tags: frozenset[object],
     ) -> tuple[Flag, optx.RESULTS]:
-        return state.watch.done, state.watch.result
+        return state.watch.outcome()
 
     def postprocess(
         self,
@@ -277,7 +277,7 @@ def _advance(
     if residual_rtol is None:
         fit = model.shape.unknowns <= _MAX_FIT_UNKNOWNS
         residual_rtol = 0.0 if fit else model.eps ** (1 / 3)
-    watch, accepted, is_best, retry = observe(
+    watch, lowest, accepted, is_best, retry = observe(
         state.watch, model, curvature, report, solver.rtol, residual_rtol
     )
     control_state = jax.tree.map(
@@ -287,7 +287,7 @@ def _advance(
     )
     products = curvature.products + report.products
     stats = {
-        "loss": watch.lowest**2 / 2,
+        "loss": lowest**2 / 2,
         "num_products": state.stats["num_products"] + products,
         "num_cg_steps": state.stats["num_cg_steps"] + report.cg_steps,
         "rank": curvature.rank,

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import lineax as lx
 import optimistix as optx
@@ -34,6 +35,11 @@ class _Search(NamedTuple):
     retried: Flag  # Whether the control has started afresh.
 
     @property
+    def is_fresh(self) -> Flag:
+        """Whether the control is to start afresh now."""
+        return self.retried & (self.idle_steps == 0)
+
+    @property
     def on_plateau(self) -> Flag:
         """Whether long steps gain nothing, and nothing shows the loss curving up."""
         return self.roamed & ~self.pinned
@@ -63,21 +69,15 @@ class Watch(NamedTuple):
     tallies: Packed[_Tallies]
     sizes: Packed[_Sizes]
 
-    @property
-    def done(self) -> Flag:
-        return self.tallies.unpack().done
-
-    @property
-    def result(self) -> optx.RESULTS:
-        return self.tallies.unpack().result
-
-    @property
-    def lowest(self) -> Scalar:
-        return self.sizes.unpack().lowest
+    def outcome(self) -> tuple[Flag, optx.RESULTS]:
+        """Whether to stop, and with which result."""
+        tallies = self.tallies.unpack()
+        return tallies.done, tallies.result
 
 
 class Verdict(NamedTuple):
     watch: Watch
+    lowest: Scalar  # The least norm of the residual.
     accepted: Flag
     is_best: Flag  # Whether the next iterate has the least loss so far.
     retry: Flag  # Whether the control should forget its damping and scaling.
@@ -110,13 +110,17 @@ class _Survey(NamedTuple):
 
 
 def _survey(
-    watch: Watch, curvature: AbstractCurvature, report: Report, rtol: Scalar
+    start: Unknowns,
+    sizes: _Sizes,
+    curvature: AbstractCurvature,
+    report: Report,
+    rtol: Scalar,
 ) -> _Survey:
-    model, sizes = curvature.model, watch.sizes.unpack()
+    model = curvature.model
     scale, columns, noise = curvature.scale, curvature.columns, 4 * curvature.rounding
     former, scaled = jnp.maximum(sizes.columns, columns), scale * columns
     x, gradient = report.solve.x / model.unit, jnp.abs(report.solve.gradient)
-    y, start, then = jnp.abs(model.y), jnp.abs(watch.start), sizes.fallen_columns
+    y, start, then = jnp.abs(model.y), jnp.abs(start), sizes.fallen_columns
     nil = model.eps * start
     slope = jnp.maximum(10 * jnp.sqrt(noise), rtol)
     sloped = gradient > jnp.minimum(10 * noise, 1e4 * model.eps) * scaled
@@ -147,7 +151,8 @@ class _Step:
 
     def __init__(
         self,
-        watch: Watch,
+        start: Unknowns,
+        sizes: _Sizes,
         model: Model,
         curvature: AbstractCurvature,
         report: Report,
@@ -156,17 +161,17 @@ class _Step:
         self.model, self.curvature, self.report = model, curvature, report
         self.rtol = jnp.maximum(jnp.asarray(rtol, model.y.dtype), 4 * model.eps)
         self.noise = 4 * curvature.rounding
-        self.survey = survey = _survey(watch, curvature, report, self.rtol)
+        self.survey = survey = _survey(start, sizes, curvature, report, self.rtol)
         solve = report.solve
         self.futile = solve.gain <= self.noise  # It promises no measurable gain.
 
         # A gain that rounding in J explains comes from a null direction: it is none.
         self.spurious = report.exact & solve.converged
-        self.spurious &= solve.gain <= 4 * model.eps * jnp.sqrt(survey.length)
+        self.spurious &= solve.gain**2 <= (4 * model.eps) ** 2 * survey.length
         self.accepted = report.accepted & ~self.spurious
         ratio = jnp.where(self.accepted, report.loss_ratio, 1)
         self.size = model.size * jnp.sqrt(ratio)
-        lowest = jnp.minimum(watch.lowest, model.size)
+        lowest = jnp.minimum(sizes.lowest, model.size)
         self.gained = self.size < lowest * (1 - jnp.minimum(self.noise, 0.5))
         self.is_best = self.size <= lowest * (1 + self.noise)
         self.lowest = jnp.minimum(lowest, self.size)
@@ -195,8 +200,8 @@ def observe(
     residual_rtol: float,
 ) -> Verdict:
     """Apply the stopping rule to one step."""
-    step = _Step(watch, model, curvature, report, rtol)
     tallies, sizes = watch.tallies.unpack(), watch.sizes.unpack()
+    step = _Step(watch.start, sizes, model, curvature, report, rtol)
     halved = 2**0.5 * step.size <= sizes.milestone
     slow_steps = jnp.where(halved, 0, tallies.slow_steps + 1)
     fell = model.size < _FALL**0.5 * sizes.fallen
@@ -210,7 +215,7 @@ def observe(
         jnp.maximum(sizes.columns, curvature.columns),
     )
 
-    search, exhausted, retry = _exhausted(tallies.search, step)
+    search, exhausted = _exhausted(tallies.search, step)
     stationary = _settled(step) | (exhausted & step.faded & ~search.on_plateau)
     stationary &= ~step.blind & ~_ran_off(step, fell)
     trained = _trained(step, watch.start, sizes, slow_steps, exhausted, residual_rtol)
@@ -223,9 +228,14 @@ def observe(
     result = codes.where(finite, result, codes.nonfinite)
     result = codes.where(success, codes.successful, result)
     done = success | exhausted | ~finite
-    tallies = _Tallies(search, slow_steps, done, result)
-    watch = Watch(watch.start, Packed(tallies), Packed(sizes))
-    return Verdict(watch, step.accepted, step.is_best, retry)
+    # Without the barrier, each reader of a tally would apply the whole rule again.
+    packed = Packed(_Tallies(search, slow_steps, done, result))
+    packed = jax.lax.optimization_barrier(packed)
+    watch, retry = (
+        Watch(watch.start, packed, Packed(sizes)),
+        packed.unpack().search.is_fresh,
+    )
+    return Verdict(watch, step.lowest, step.accepted, step.is_best, retry)
 
 
 def _settled(step: _Step) -> Flag:
@@ -236,7 +246,7 @@ def _settled(step: _Step) -> Flag:
     return still & step.faded & ~step.survey.hidden
 
 
-def _exhausted(search: _Search, step: _Step) -> tuple[_Search, Flag, Flag]:
+def _exhausted(search: _Search, step: _Step) -> tuple[_Search, Flag]:
     """Whether no step gains more than the rounding in the loss, or a retry is due."""
     idle, flat = ~step.gained, step.futile & ~step.blind
     pins = (step.refused & ~step.long) | (step.undamped & flat & step.level)
@@ -256,7 +266,7 @@ def _exhausted(search: _Search, step: _Step) -> tuple[_Search, Flag, Flag]:
         cornered=search.cornered & ~retry,
         retried=search.retried | retry,
     )
-    return search, exhausted & ~retry, retry
+    return search, exhausted & ~retry
 
 
 def _ran_off(step: _Step, fell: Flag) -> Flag:

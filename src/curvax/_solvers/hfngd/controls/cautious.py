@@ -34,7 +34,7 @@ class CautiousControl(AbstractStepControl):
     - `max_bend`: the largest ratio of the second-order term of a step to the first.
     """
 
-    max_bend: float = 0.25
+    max_bend: float = 0.375
 
     def init(self, shape: Shape) -> Packed[_State]:
         one = jnp.ones((), shape.dtype)

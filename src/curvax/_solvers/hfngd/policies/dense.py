@@ -13,7 +13,6 @@ from ...._checks import check_fits
 from ...._devices import one_at_a_time
 from ...._trees import column_norms, norm, reciprocal
 from ..budget import check_step_fits, spare_entries
-from ..fusion import sums
 from ..model import Model, Residuals, Scalar, Shape, Unknowns
 from ..parts import (
     SKETCH,
@@ -87,11 +86,6 @@ class _Factors(NamedTuple):
     x: Unknowns  # The solution for the residual over its norm.
 
 
-def _times(matrix: Float[Array, "k n"], v: Float[Array, " n"]) -> Float[Array, " k"]:
-    # Unlike `matrix @ v`, this fuses with its neighbours.
-    return sums(matrix * v[None])[0]
-
-
 def _row(x: Array, k: Count) -> Array:
     return jax.lax.dynamic_index_in_dim(x, k, allow_negative_indices=False)
 
@@ -105,12 +99,11 @@ class _Dense(AbstractCurvature):
         self.kind = SKETCH.dense
 
     @abc.abstractmethod
-    def _factors(self, root: Scalar) -> _Factors:
-        """The factors for a shift of `root`²."""
+    def _factors(self, shift: Scalar) -> _Factors: ...
 
     def factor(self, damping: Scalar) -> Factor:
         shift = jnp.maximum(damping, self.floor)
-        data = self._factors(jnp.sqrt(shift))
+        data = self._factors(shift)
         return super().factor(damping)._replace(shift=shift, data=data)
 
     def barely_damps(self, factor: Factor) -> Flag:
@@ -134,17 +127,17 @@ class _Dense(AbstractCurvature):
             size = norm(b)
             b = b * reciprocal(size)
             x = -(left @ b) @ right
-        projected, gradient = _times(left, b), _times(self.transposed, b)
-        gain = jnp.sum(projected**2) + factor.shift * jnp.sum(x**2)
+        projected, gradient = left @ b, self.transposed @ b
+        gain = jnp.sum(jnp.concatenate([projected**2, factor.shift * x**2]))
         return Solve(size * x, gradient, gain, jnp.int32(0), jnp.array(True))
 
     def estimate(
         self, factor: Factor, b: Residuals, minus: Unknowns | None = None
     ) -> tuple[Unknowns, Count]:
         if minus is not None:
-            b = b - _times(self.transposed.T, minus)
+            b = b - minus @ self.transposed
         left, right, _ = factor.data
-        return -_times(right.T, _times(left, b)), jnp.int32(0)
+        return -jnp.sum((left @ b)[:, None] * right, axis=0), jnp.int32(0)
 
 
 class _GramSchmidt(_Dense):
@@ -155,7 +148,7 @@ class _GramSchmidt(_Dense):
     Householder's.
     """
 
-    def _factors(self, root: Scalar) -> _Factors:
+    def _factors(self, shift: Scalar) -> _Factors:
         n, m = self.transposed.shape
 
         def sweep(k: Count, rows: Array) -> Array:
@@ -167,11 +160,11 @@ class _GramSchmidt(_Dense):
             return kept[:, None] * rows - overlaps[:, None] * pivot
 
         b = self.model.residual / self.model.unit
-        damping = root * np.eye(n + 1, n, dtype=root.dtype)
+        per_root = jax.lax.rsqrt(shift)
+        damping = shift * per_root * np.eye(n + 1, n, dtype=shift.dtype)
         rows = jnp.hstack([jnp.vstack([self.transposed, b]), damping])
         rows = jax.lax.fori_loop(0, n, sweep, rows)
-        inverse = 1 / root
-        return _Factors(rows[:n, :m], rows[:n, m:] * inverse, rows[n, m:] * inverse)
+        return _Factors(rows[:n, :m], rows[:n, m:] * per_root, rows[n, m:] * per_root)
 
 
 class _Householder(_Dense):
@@ -183,8 +176,8 @@ class _Householder(_Dense):
         self.basis, core = _qr(self.transposed.T if self.tall else self.transposed)
         self.core = core if self.tall else core.T
 
-    def _factors(self, root: Scalar) -> _Factors:
-        left, right = _damped_qr(self.core, root)
+    def _factors(self, shift: Scalar) -> _Factors:
+        left, right = _damped_qr(self.core, jnp.sqrt(shift))
         if self.tall:
             left = left @ self.basis.T
         else:
