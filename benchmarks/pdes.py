@@ -5,6 +5,7 @@ table and the plots are written to `results/`.
 """
 
 import argparse
+import traceback
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -47,17 +48,25 @@ def main():
     header += ["seconds a step", "peak GiB", "first error", "other errors", "device"]
     lines = [row(header), row(["---"] * len(header))]
     print(*lines, sep="\n")
+    RESULTS.mkdir(exist_ok=True)
     count = len(options.problems)
     figure = Figure(figsize=(3.2 * count, 3.2), layout="constrained")
     panels = figure.subplots(1, count, squeeze=False, sharey=True)[0]
     for problem, panel in zip(options.problems, panels, strict=True):
         curves = {}
         for solver in options.solvers:
-            run = race(problem + size, solver, *limits)
-            lines.append(row([problem, solver, *cells(run), run["device"]]))
+            try:
+                run = race(problem + size, solver, *limits)
+            except (RuntimeError, ValueError) as error:  # Such as a lack of memory.
+                lines.append(row([problem, solver, f"failed: {type(error).__name__}"]))
+                traceback.print_exc()
+            else:
+                lines.append(row([problem, solver, *cells(run), run["device"]]))
+                curves[solver] = np.array(run["curve"]).T[:2]
             print(lines[-1], flush=True)
             (RESULTS / f"pdes{size}.md").write_text("\n".join(lines) + "\n")
-            curves[solver] = np.array(run["curve"]).T[:2]
+        if not curves:
+            continue
         label = "relative L2 error" if panel is panels[0] else ""
         cx.plot_convergence(curves, panel, xlabel="seconds", ylabel=label)
         panel.set_title(problem)

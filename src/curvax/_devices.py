@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 
 def default_memory() -> int:
@@ -69,11 +69,13 @@ class Devices:
         """The sum of `fn` over each device's columns, to which zeros add nothing."""
         if not self.mesh:
             return fn(rows, weights)
-        names, spare = self.mesh.axis_names, -len(weights) % self.count
-        return jax.shard_map(
-            lambda rows, weights: jax.lax.psum(fn(rows, weights), names),
-            mesh=self.mesh,
-            in_specs=(PartitionSpec(None, names), PartitionSpec(names)),
-            out_specs=PartitionSpec(),
-            check_vma=False,
-        )(jnp.pad(rows, ((0, 0), (0, spare))), jnp.pad(weights, (0, spare)))
+        spare = -len(weights) % self.count
+        rows = jnp.pad(rows, ((0, 0), (0, spare))).reshape(len(rows), self.count, -1)
+        weights = jnp.pad(weights, (0, spare)).reshape(self.count, -1)
+        parts = jax.vmap(fn, (1, 0))(self.split(rows, 1), self.split(weights, 0))
+        return jnp.sum(self.split(parts, 0), axis=0)
+
+
+def placed_like(old: Array, new: ArrayLike) -> Array:
+    """`new` on the devices of `old`, so that jit takes one for the other."""
+    return jax.device_put(new, old.sharding if old.committed else None)

@@ -73,6 +73,16 @@ def test_sggn_trains_in_the_loop():
     network = cx.ShallowReLU.uniform([0.0], [1.0], 3)
     run = cx.train(cx.shallow_residuals, cx.SgGN(), network, samples, progress=False)
     assert run.result == optx.RESULTS.successful
+    first = cx.train(
+        cx.shallow_residuals,
+        cx.SgGN.slides(),
+        network,
+        samples,
+        max_steps=1,
+        progress=False,
+    )
+    residual = cx.shallow_residuals(first.value, samples)
+    assert_allclose(first.loss, np.sum(residual**2) / 2)
     assert_allclose(jax.vmap(run.value)(samples.points), samples.values, atol=1e-9)
 
 
@@ -160,6 +170,30 @@ def test_new_points_compile_nothing_and_a_resumed_run_repeats_exactly(
     assert resumed.history == whole.history
 
 
+def test_other_points_or_settings_reopen_a_checkpoint(tmp_path):
+    loose, path = cx.HFNGD(rtol=0.5, residual_rtol=0.5), tmp_path / "settings"
+    first = fit(loose, checkpoint=path)
+    assert fit(loose, checkpoint=path).history == first.history
+    assert len(fit(checkpoint=path).history["step"]) > len(first.history["step"])
+
+    every = {"resample_every": 2, "checkpoint": tmp_path / "points"}
+    fit(resample=lambda key: DATA, max_steps=3, **every)
+    run = fit(resample=lambda key: 9 * DATA, max_steps=4, **every)
+    assert_allclose(run.loss, np.sum(decay(run.value, 9 * DATA) ** 2) / 2)
+
+
+def test_a_solver_that_rests_far_from_its_best_iterate_has_diverged():
+    with jax.numpy_dtype_promotion("standard"), pytest.warns(match="Diverged"):
+        run = fit(optx.GaussNewton(1e-8, 1e-8), lambda y, _: jnp.arctan(y), (2.0,))
+    assert run.result == optx.RESULTS.nonlinear_divergence and run.value == 2
+
+
+def test_a_failed_write_loses_no_work(tmp_path):
+    (tmp_path / "run.partial").mkdir()
+    with pytest.warns(RuntimeWarning, match="not written"):
+        assert_allclose(fit(checkpoint=tmp_path / "run").value, [3, 1.5])
+
+
 def test_an_error_in_a_callback_loses_no_work(tmp_path):
     def callback(run):
         return 1 / (3 - len(run.history["step"])) < 0
@@ -235,6 +269,10 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
         ({"seconds": float("nan")}, "seconds"),
         ({"metric": lambda y: y}, "one number"),
         ({"resample": lambda key: DATA[:5], "resample_every": 1}, "resample"),
+        (
+            {"solver": optx.BFGS(0, 0), "resample": points, "resample_every": 1},
+            "afresh",
+        ),
         ({"checkpoint": os.path.join("no", "such", "folder")}, "cannot be written"),
     ],
 )

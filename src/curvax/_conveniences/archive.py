@@ -12,7 +12,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 from jaxtyping import Array, PyTree
+
+from .._devices import placed_like
 
 FORMAT = 1
 PathLike = str | os.PathLike[str]
@@ -35,8 +38,17 @@ def _layout(arrays: dict[str, Array]) -> dict[str, str]:
 
 
 def write(path: PathLike, header: dict[str, Any], trees: dict[str, PyTree]) -> None:
-    """Replace the file in one move, so that it is always a whole checkpoint."""
+    """Replace the file in one move, so that it is always a whole checkpoint.
+
+    Every process must call this, and the first one writes.
+    """
     plain = {name: _plain(tree) for name, tree in trees.items()}
+    for arrays in plain.values():
+        for name, x in arrays.items():
+            if not x.is_fully_addressable:
+                arrays[name] = process_allgather(x, tiled=True)
+    if jax.process_index() != 0:
+        return
     layouts = {name: _layout(arrays) for name, arrays in plain.items()}
     partial = Path(f"{os.fspath(path)}.partial")
     with partial.open("wb") as file:
@@ -97,7 +109,7 @@ class Reader:
             new = by_path[jax.tree_util.keystr(path)]
             if _is_key(old):
                 new = jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
-            return jax.device_put(new, old.sharding if old.committed else None)
+            return placed_like(old, new)
 
         return jax.tree.map_with_path(restore, like)
 

@@ -1,7 +1,10 @@
 """What a checkpoint holds, and whether it belongs to the run that resumes it."""
 
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,54 +14,83 @@ from .._checks import real_arrays
 from .archive import PathLike, opened, write
 from .stepping import Position, Stepper
 
+History = dict[str, list[float]]
+
 
 class Store:
     """One run's checkpoint. The loss at its start tells it from other problems."""
 
     def __init__(self, path: PathLike, stepper: Stepper, y0: PyTree, args: PyTree):
-        self.path, self._start = Path(path), y0
+        self.path, self._stepper, self._start, self._args = (
+            Path(path),
+            stepper,
+            y0,
+            args,
+        )
         self._solver = type(stepper.solver).__name__
-        self._loss = lambda y: float(stepper.loss(y, args))
-        self._first_loss = self._loss(y0)
+        self._settings = eqx.tree_pformat(stepper.solver)
+        self._first_loss = self._loss(y0, args)
 
-    def save(self, position: Position, history: dict[str, list[float]]) -> None:
-        if jax.process_index() != 0:
-            return
+    def _loss(self, y: PyTree[Array], args: PyTree) -> float:
+        return float(self._stepper.loss(y, args))
+
+    def save(self, position: Position, args: PyTree, history: History) -> None:
+        """A write that fails is a warning, since the run itself is worth more."""
+        if not np.isfinite(self._first_loss):
+            return  # There is nothing to resume, and mended data would be refused.
         header = {
             "solver": self._solver,
+            "settings": self._settings,
             "first_loss": self._first_loss,
+            "best_loss": self._loss(position.best, args),
             "history": history,
         }
         rest = position._replace(best=None)
         trees = {"best": position.best, "start": self._start, "position": rest}
-        write(self.path, header, trees)
+        try:
+            write(self.path, header, trees)
+        except OSError as error:
+            warnings.warn(
+                f"The checkpoint {self.path} was not written: {error}.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
-    def load(self, like: Position) -> tuple[Position, dict[str, list[float]]]:
+    def load(
+        self, like: Position, args_for: Callable[[int], PyTree]
+    ) -> tuple[Position, PyTree, History]:
+        """The position, the `args` of its last step, and the history."""
         with opened(self.path) as reader:
-            if (solver := reader.header["solver"]) != self._solver:
-                raise reader.mismatch(f"its solver is {solver}, not {self._solver}")
+            header = reader.header
+            if header["solver"] != self._solver:
+                cause = f"its solver is {header['solver']}, not {self._solver}"
+                raise reader.mismatch(cause)
             best = reader.read("best", like.best)
             self._start = reader.read("start", self._start)
-            stored, self._first_loss = (
-                reader.header["first_loss"],
-                self._loss(self._start),
-            )
-            rtol = float(jnp.finfo(like.loss.dtype).eps) ** 0.5
-            if not np.isclose(self._first_loss, stored, rtol, 0, equal_nan=True):
-                raise reader.mismatch(
-                    f"the loss at its start was {stored:.9g}, and `fn` and `args` now "
-                    f"give {self._first_loss:.9g}"
-                )
             position = reader.read("position", like._replace(best=None))
-            return position._replace(best=best), reader.header["history"]
+
+            rtol = float(jnp.finfo(like.loss.dtype).eps) ** 0.5
+            self._first_loss = self._loss(self._start, self._args)
+            if not np.isclose(self._first_loss, header["first_loss"], rtol, 0):
+                raise reader.mismatch(
+                    f"the loss at its start was {header['first_loss']:.9g}, and `fn` "
+                    f"and `args` now give {self._first_loss:.9g}"
+                )
+        args = args_for(len(header["history"]["step"]) - 1)
+        redrawn = not np.isclose(self._loss(best, args), header["best_loss"], rtol, 0)
+        # The state describes the old points, and a verdict holds for the old settings.
+        if redrawn or (position.done and header["settings"] != self._settings):
+            return self._stepper.start(best, args), args, header["history"]
+        return position._replace(best=best), args, header["history"]
 
 
 def load_checkpoint(
     path: PathLike, like: PyTree[Array]
-) -> tuple[PyTree[Array], dict[str, list[float]]]:
+) -> tuple[PyTree[Array], History]:
     """The best iterate and the history in a checkpoint that `train` wrote.
 
     `like` is any pytree with the unknowns' structure, shapes and dtypes.
     """
+    like = jax.tree.map(lambda x: jnp.zeros_like(x) if hasattr(x, "shape") else x, like)
     with opened(path) as reader:
         return reader.read("best", real_arrays(like, "like")), reader.header["history"]

@@ -1,4 +1,4 @@
-"""Any optimistix solver as three compiled functions, which keep the best iterate."""
+"""Any optimistix solver as a few compiled functions, which keep the best iterate."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,9 +11,11 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from .._devices import Devices
 from .._solvers.hfngd import HFNGD
-from .._trees import dtype_of, ravel
+from .._trees import dtype_of, norm, ravel
 
 Solver = optx.AbstractLeastSquaresSolver | optx.AbstractMinimiser
+# Solvers whose state stays valid when the points change.
+CARRY_OVER = HFNGD | optx.OptaxMinimiser
 _NO_TAGS: frozenset[object] = frozenset()
 
 
@@ -54,13 +56,26 @@ class Stepper(eqx.Module):
         fn = self._objective()
         structures = eqx.filter_eval_shape(fn, y, args)
         state = self.solver.init(fn, y, args, self.options, *structures, _NO_TAGS)
-        return _first_position(y, args, state)
+        return self._first_position(y, args, state)
 
     def renew(self, position: Position, args: PyTree) -> Position:
         """The position for going on with other `args`."""
-        if isinstance(self.solver, HFNGD):
-            return _renewed(self.solver, position, args)
+        if isinstance(self.solver, CARRY_OVER):
+            return self._carried_over(position, args)
         return self.start(position.y, args)
+
+    @eqx.filter_jit
+    def _carried_over(self, position: Position, args: PyTree) -> Position:
+        y, state = position.y, position.state
+        if isinstance(self.solver, HFNGD):
+            state = self.solver.renew(y, state)
+        return self._first_position(y, args, state)
+
+    def _first_position(self, y: PyTree[Array], args: PyTree, state: Any) -> Position:
+        # HFNGD's first step finds the loss at the start, which spares a compilation.
+        loss = jnp.inf if isinstance(self.solver, HFNGD) else self._loss(y, args)[0]
+        loss, fine = jnp.asarray(loss, dtype_of(y)), optx.RESULTS.successful
+        return _settled(Position(y, state, y, loss, jnp.array(False), fine), args)
 
     @eqx.filter_jit
     def advance(self, position: Position, args: PyTree) -> tuple[Position, dict]:
@@ -73,7 +88,8 @@ class Stepper(eqx.Module):
         value, _, stats = solver.postprocess(
             fn, y, aux, args, options, state, _NO_TAGS, result
         )
-        loss = stats["loss"] if "loss" in stats else self._loss(value, args)[0]
+        known = isinstance(solver, HFNGD)
+        loss = stats["loss"] if known else self._loss(value, args)[0]
         loss = loss.astype(position.loss.dtype)
         best, least = jax.tree.map(
             lambda new, old: jnp.where(loss <= position.loss, new, old),
@@ -81,19 +97,14 @@ class Stepper(eqx.Module):
             (position.best, position.loss),
         )
         finite = jnp.all(jnp.isfinite(ravel(y))) & jnp.isfinite(least)
-        result = optx.RESULTS.where(finite, result, optx.RESULTS.nonfinite)
-        done |= result != optx.RESULTS.successful
+        # A solver may come to rest far from the best iterate, which is then no minimum.
+        apart = norm(ravel(value) - ravel(best)) > norm(ravel(best)) / 100
+        codes = optx.RESULTS
+        astray = done & (result == codes.successful) & ~(loss <= 1.01 * least) & apart
+        result = codes.where(astray, codes.nonlinear_divergence, result)
+        result = codes.where(finite, result, codes.nonfinite)
+        done |= result != codes.successful
         return _settled(Position(y, state, best, least, done, result), args), stats
-
-
-@eqx.filter_jit
-def _renewed(solver: HFNGD, position: Position, args: PyTree) -> Position:
-    return _first_position(position.y, args, solver.renew(position.y, position.state))
-
-
-def _first_position(y: PyTree[Array], args: PyTree, state: Any) -> Position:
-    unknown, fine = jnp.full((), jnp.inf, dtype_of(y)), optx.RESULTS.successful
-    return _settled(Position(y, state, y, unknown, jnp.array(False), fine), args)
 
 
 def _settled(position: Position, args: PyTree) -> Position:

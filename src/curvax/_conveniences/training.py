@@ -1,11 +1,10 @@
 """A training loop for any optimistix least-squares solver."""
 
+import contextlib
 import dataclasses
-import os
 import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
@@ -17,9 +16,10 @@ from jax.experimental.multihost_utils import process_allgather, sync_global_devi
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
-from .._checks import check_count, check_shapes, real_arrays
+from .._checks import real_arrays
 from .archive import PathLike
-from .checkpoints import Store
+from .checkpoints import History, Store
+from .inputs import as_arrays, beside, check_interval, check_settings, redrawn
 from .stepping import Position, Solver, Stepper
 
 Reason = Literal["solver", "max_steps", "seconds", "callback", "interrupt"]
@@ -37,6 +37,11 @@ _ADVICE = [
         optx.RESULTS.nonfinite,
         "The residual or its Jacobian is not finite. Look for NaN or inf in the data, "
         "and start inside the function's domain.",
+    ),
+    (
+        optx.RESULTS.nonlinear_divergence,
+        "Diverged: the solver stopped far above the least loss. Try a damped solver, "
+        "such as `curvax.HFNGD()`, or shorter steps.",
     ),
     (
         optx.RESULTS.promote(lx.RESULTS.stagnation),
@@ -66,7 +71,7 @@ class Training:
     loss: float
     result: optx.RESULTS
     reason: Reason | None
-    history: dict[str, list[float]]
+    history: History
     state: Any
 
     @property
@@ -124,21 +129,24 @@ def train(
     - `progress`: whether to show a progress bar and the final message.
     """
     began = time.perf_counter()
-    _check(solver, max_steps, seconds, resample_every, checkpoint, checkpoint_seconds)
+    check_settings(solver, max_steps, seconds, checkpoint, checkpoint_seconds)
     stepper = Stepper(fn, solver, options or {}, has_aux)
-    y0, key = real_arrays(y0, "y0"), jax.random.key(0) if key is None else key
+    y0 = beside(args, real_arrays(y0, "y0"))
+    key = jax.random.key(0) if key is None else key
+    if resample is not None:
+        check_interval(solver, resample_every)
+        args = as_arrays(args)
 
     def args_for(step: int) -> PyTree:
         if resample is None or step < resample_every:
             return args
-        return _like(args, resample(jax.random.fold_in(key, step // resample_every)))
+        return redrawn(args, resample(jax.random.fold_in(key, step // resample_every)))
 
     run, history = _Run(stepper.start(y0, args), args, 0), {}
     store = None if checkpoint is None else Store(checkpoint, stepper, y0, args)
     if store and store.path.exists():
-        position, history = store.load(run.position)
-        steps = len(history["step"])
-        run = _Run(position, args_for(steps - 1), steps)
+        position, latest, history = store.load(run.position, args_for)
+        run = _Run(position, latest, len(history["step"]))
     earlier, saved = history.get("seconds", [0.0])[-1], -np.inf
 
     def summary(reason: Reason | None) -> Training:
@@ -177,7 +185,7 @@ def train(
                 now - saved >= checkpoint_seconds,
             )
             if store and due:
-                store.save(run.position, history)
+                store.save(run.position, run.args, history)
                 saved = time.perf_counter()
     except KeyboardInterrupt:
         reason = "interrupt"
@@ -187,7 +195,8 @@ def train(
             del column[run.steps :]
         # Also after an error in the user's functions, which then loses no work.
         if store and run.steps:
-            store.save(run.position, history)
+            with contextlib.suppress(KeyboardInterrupt):
+                store.save(run.position, run.args, history)
 
     if store and reason != "interrupt":
         sync_global_devices("No process reads the checkpoint before it is written.")
@@ -231,49 +240,9 @@ def _number(value: Any) -> float:
     return float(np.asarray(value).item())
 
 
-def _record(history: dict[str, list[float]], row: dict[str, float], steps: int) -> None:
+def _record(history: History, row: dict[str, float], steps: int) -> None:
     """Append a row. A column that a resumed run adds or drops is NaN meanwhile."""
     for name in history | row:
         if name not in history:
             history[name] = [np.nan] * steps
         history[name].append(row.get(name, np.nan))
-
-
-def _like(args: PyTree, new: PyTree) -> PyTree:
-    """`new`, checked against `args` and laid out on the devices in the same way."""
-    check_shapes(new, args, "what `resample` returns")
-
-    def place(old: Any, new: Any) -> Any:
-        if not isinstance(old, jax.Array):
-            return new
-        return jax.device_put(new, old.sharding if old.committed else None)
-
-    return jax.tree.map(place, args, new)
-
-
-def _check(
-    solver: object,
-    max_steps: int | None,
-    seconds: float | None,
-    resample_every: int,
-    checkpoint: PathLike | None,
-    checkpoint_seconds: float,
-) -> None:
-    if not isinstance(solver, optx.AbstractLeastSquaresSolver | optx.AbstractMinimiser):
-        raise TypeError(
-            f"`solver` is {solver!r}. Pass an optimistix least-squares solver or "
-            "minimiser, such as `curvax.HFNGD()`."
-        )
-    check_count(resample_every, "resample_every")
-    if max_steps is not None:
-        check_count(max_steps, "max_steps")
-    for name, value in ("seconds", seconds), ("checkpoint_seconds", checkpoint_seconds):
-        if value is not None and not value >= 0:
-            raise ValueError(f"`{name}` is {value}. Pass a time ≥ 0.")
-    if checkpoint is not None:
-        path = Path(checkpoint)
-        if path.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK):
-            raise ValueError(
-                f"`checkpoint` is {path}, which cannot be written. Pass the name of a "
-                "file in a folder that exists."
-            )

@@ -72,13 +72,14 @@ class SketchedPCG(AbstractCGSolver[_State]):
     max_steps: int | None = None
     truncate: bool = False
     max_rank: int = 1024
-    memory: int = eqx.field(default_factory=default_memory)
+    memory: int | None = None
     key: PRNGKeyArray | None = None
 
     def __check_init__(self) -> None:
         check_tolerances(rtol=self.rtol)
         check_count(self.max_rank, "max_rank")
-        check_count(self.memory, "memory")
+        if self.memory is not None:
+            check_count(self.memory, "memory")
 
     def init(
         self, operator: lx.AbstractLinearOperator, options: dict[str, Any]
@@ -93,10 +94,10 @@ class SketchedPCG(AbstractCGSolver[_State]):
         pull, root_damping = _without_damping(tall, probe_key)
         plan = make_plan(pull, tall.out_structure())
         devices = Devices(plan.program.constants()).count
-        entries = self.memory // dtype.itemsize
-        rank = affordable_rank(plan, self.max_rank, entries, devices)
+        memory = self.memory or default_memory()
+        rank = affordable_rank(plan, self.max_rank, memory // dtype.itemsize, devices)
         needed = sketch_entries(plan, rank, devices)
-        check_fits("The smallest sketch", needed, dtype, "Raise `memory`.", self.memory)
+        check_fits("The smallest sketch", needed, dtype, "Raise `memory`.", memory)
         sketch = draw(plan, tall.in_structure(), rank, sketch_key)
         # D makes the damping one. A floor in proportion to each column keeps the
         # factorisation sound, whatever the units of the unknowns.

@@ -75,7 +75,7 @@ found = {
     "losses": run.history["loss"],
     "value": np.concatenate([np.ravel(x) for x in jax.tree.leaves(run.value)]).tolist(),
 }
-if not cluster:
+if jax.local_device_count() > 1:
     bare = jax.jit(
         lambda y, args: optx.least_squares(
             residuals, solver, y, args, max_steps=3, throw=False
@@ -86,4 +86,8 @@ if not cluster:
     largest = max(np.prod([int(n) for n in shape.split(",")]) for shape in set(shapes))
     found["largest_over_sketch"] = largest / (RANK * len(found["value"]))
     found["bare_loss"] = float(compiled(params, args))
+    closed = optx.least_squares(
+        lambda y, _: residuals(y, args), solver, params, max_steps=3, throw=False
+    )
+    found["closed_loss"] = float(closed.stats["loss"])
 print(json.dumps(found))

@@ -43,7 +43,7 @@ def allocated(*problem):
     [
         (wide, 2**28),
         (gather, 2**28),
-        (lambda: poisson.problem(KEY, (512,) * 2)[:3], 2**31),
+        (lambda: poisson.problem(KEY, (256,) * 3)[:3], 2**31),
         (lambda: klein_gordon.problem(KEY, (128,) * 3, (32, 32, 32))[:3], 2**29),
     ],
     ids=["wide", "gather", "laplacian", "grid"],
@@ -52,11 +52,42 @@ def test_a_step_keeps_to_the_budget_and_makes_use_of_it(make, budget):
     assert budget / 10 < allocated(cx.HFNGD(memory=budget), *make()) <= budget
 
 
-@pytest.mark.parametrize("policy", [None, cx.DiagonalPolicy()], ids=["sketch", "none"])
-def test_a_refusal_gives_the_size_that_is_enough(policy):
+def size_needed(policy, *problem):
     with pytest.raises(ValueError, match=r"needs [\d,]+ bytes") as refusal:
-        lowered(cx.HFNGD(policy=policy, memory=1000), *wide())
-    needed = int(re.findall(r"needs ([\d,]+)", str(refusal.value))[0].replace(",", ""))
+        lowered(cx.HFNGD(policy=policy, memory=1000), *problem)
+    return int(re.findall(r"needs ([\d,]+)", str(refusal.value))[0].replace(",", ""))
+
+
+@pytest.mark.parametrize(
+    "policy", [None, cx.DiagonalPolicy()], ids=["sketch", "diagonal"]
+)
+def test_a_refusal_gives_the_size_that_is_enough(policy):
+    needed = size_needed(policy, *wide())
     assert allocated(cx.HFNGD(policy=policy, memory=needed), *wide()) <= needed
     with pytest.raises(ValueError, match="needs"):
         lowered(cx.HFNGD(policy=policy, memory=needed - 1), *wide())
+
+
+def rematerialised(y, x):
+    return jax.checkpoint(
+        lambda y: jnp.tanh(jnp.outer(x, x) * y[0]) @ jnp.sin(x * y[1])
+    )(y)
+
+
+def with_features(y, x):
+    return (
+        y[0] * jnp.linalg.norm(jnp.sort(jnp.sin(jnp.outer(x, x))) @ x[:, None], axis=1)
+        - y[1]
+    )
+
+
+@pytest.mark.parametrize("residuals", [rematerialised, with_features])
+def test_values_that_the_linearisation_does_not_keep_are_counted(residuals):
+    problem = residuals, jnp.ones(2), jnp.ones(2000)
+    needed = size_needed(None, *problem)
+    assert allocated(cx.HFNGD(memory=needed), *problem) <= needed
+
+
+def test_making_a_solver_touches_no_device(monkeypatch):
+    monkeypatch.delattr(jax, "local_devices")
+    assert cx.HFNGD().memory is cx.SketchedPCG().memory is None

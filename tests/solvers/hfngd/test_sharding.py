@@ -48,8 +48,8 @@ def test_four_devices_agree_with_one_and_none_holds_the_sketch(alone, tmp_path):
     (found,) = run_together([4, tmp_path])
     assert_agree(found, alone)
     assert_allclose(found["bare_loss"], alone["losses"][2], rtol=1e-5)
-    assert alone["largest_over_sketch"] == 1
-    assert found["largest_over_sketch"] < 0.26
+    assert_allclose(found["closed_loss"], alone["losses"][2], rtol=1e-5)
+    assert 0.25 <= found["largest_over_sketch"] < 0.26
 
 
 def test_two_processes_agree_with_one(alone, tmp_path):

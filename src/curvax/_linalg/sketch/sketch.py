@@ -75,18 +75,20 @@ def row_sketch(
     - `jacobian`: any real lineax operator that has a transpose.
     - `rank`: the number of rows.
     - `key`: the source of S.
-    - `memory`: the bytes that Y may take. A larger one is refused.
+    - `memory`: the bytes that Y and S may take. Larger ones are refused.
     """
     check_real_operator(jacobian, "jacobian")
     check_count(rank, "rank")
+    if not jacobian.in_size() or not jacobian.out_size():
+        raise ValueError("`jacobian` is empty. Pass at least one row and one column.")
+    plan = make_plan(jacobian.T.mv, jacobian.out_structure())
     check_fits(
         f"A sketch of rank {rank}",
-        rank * jacobian.in_size(),
+        rank * plan.unknowns + 2 * plan.passes(rank) * plan.residuals,
         dtype_of(jacobian.in_structure()),
         "Lower `rank` or raise `memory`.",
         memory,
     )
-    plan = make_plan(jacobian.T.mv, jacobian.out_structure())
     return draw(plan, jacobian.in_structure(), rank, key)
 
 

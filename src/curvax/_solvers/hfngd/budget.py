@@ -3,16 +3,13 @@
 from ..._checks import check_fits
 from .model import Model
 
-# Copies of the linearisation: itself, a product's tangents and a trial's evaluation.
-_LINEARISATIONS = 2
 # Vectors in the solver's loops, of the unknowns' size and of the residuals'.
 _UNKNOWN_VECTORS, _RESIDUAL_VECTORS = 48, 16
 
 
 def _base_entries(model: Model) -> int:
     n, m, dtype, _ = model.shape
-    stored = sum(x.size * x.dtype.itemsize for x in model.linear.stored)
-    by_point = _LINEARISATIONS * stored // dtype.itemsize // model.devices.count
+    by_point = model.footprint // dtype.itemsize // model.devices.count
     return by_point + _UNKNOWN_VECTORS * n + _RESIDUAL_VECTORS * m
 
 

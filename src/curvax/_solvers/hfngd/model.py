@@ -1,5 +1,6 @@
 """The residual function at one iterate, on flat vectors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jaxtyping import Array, Float, PyTree
 from ..._devices import Devices
 from ..._operators.jacobian import linearise
 from ..._trees import Structure, dtype_of, norm, ravel, size_of, structure_of, unravel
+from .footprint import working_bytes
 
 Scalar = Float[Array, ""]
 Unknowns = Float[Array, " n"]
@@ -48,6 +50,15 @@ class Model:
 
     def _flat(self, tree: PyTree[Array]) -> Array:
         return ravel(tree).astype(self.shape.dtype)
+
+    @functools.cached_property
+    def footprint(self) -> int:
+        """The bytes of the linearisation, with an evaluation and a product."""
+        linear = self.linear
+        stored = sum(x.size * x.dtype.itemsize for x in linear.stored)
+        forward, backward = (linear.push, linear.inputs), (linear.pull, self.outputs)
+        product = working_bytes(*(backward if linear.reverse_only else forward))
+        return stored + working_bytes(self._fn, linear.inputs) + product
 
     def evaluate(self, step: Unknowns) -> Residuals:
         """The residual at y + `step`."""

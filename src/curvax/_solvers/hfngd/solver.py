@@ -14,7 +14,7 @@ from ..._checks import check_count, check_tolerances, finite_residual, real_arra
 from ..._devices import Devices, default_memory
 from ..._trees import dtype_of, ravel, size_of, structure_of, unravel
 from ..adjoint import as_minimum, as_value_of, detached, loss_of
-from .budget import check_step_fits
+from .budget import check_step_fits, spare_entries
 from .controls.bold import BoldControl
 from .controls.cautious import CautiousControl
 from .controls.line_search import LineSearchControl
@@ -85,7 +85,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
     residual_rtol: float | None = eqx.field(default=None, kw_only=True)
     policy: AbstractPreconditionerPolicy | None = eqx.field(default=None, kw_only=True)
     control: AbstractStepControl | None = eqx.field(default=None, kw_only=True)
-    memory: int = eqx.field(default_factory=default_memory, kw_only=True)
+    memory: int | None = eqx.field(default=None, kw_only=True)
     key: PRNGKeyArray | None = eqx.field(default=None, kw_only=True)
     verbose: bool = eqx.field(default=False, kw_only=True)
 
@@ -95,7 +95,8 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
             atol=self.atol,
             residual_rtol=0 if self.residual_rtol is None else self.residual_rtol,
         )
-        check_count(self.memory, "memory")
+        if self.memory is not None:
+            check_count(self.memory, "memory")
         if not isinstance(self.policy, AbstractPreconditionerPolicy | None):
             raise TypeError("`policy` is no policy. Pass one, as `SketchPolicy()`.")
         if not isinstance(self.control, AbstractStepControl | None):
@@ -116,18 +117,22 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         """The paper's baseline that preconditions with the diagonal of G."""
         return cls(policy=DiagonalPolicy(), control=LineSearchControl(cap), **kwargs)
 
-    def _parts(
-        self, shape: Shape, is_two_way: Callable[[], bool] = lambda: True
-    ) -> tuple[AbstractPreconditionerPolicy, AbstractStepControl]:
+    def _budget(self) -> int:
+        return self.memory or default_memory()
+
+    def _policy(self, model: Model) -> AbstractPreconditionerPolicy:
+        if self.policy:
+            return self.policy
+        n, m, *_ = model.shape
+        small = n <= _MAX_FIT_UNKNOWNS or (m + n) * n**2 <= _MAX_DENSE_WORK
+        if small and dense_entries(model.shape) <= spare_entries(model):
+            return DensePolicy()
+        # Only the dense policy can do without one of Jv and Jᵀw.
+        return SketchPolicy() if model.linear.is_two_way() else DensePolicy()
+
+    def _control(self, shape: Shape) -> AbstractStepControl:
         fit = shape.unknowns <= _MAX_FIT_UNKNOWNS
-        work = (shape.residuals + shape.unknowns) * shape.unknowns**2
-        fits = dense_entries(shape) * shape.dtype.itemsize <= shape.memory
-        dense = fits and (fit or work <= _MAX_DENSE_WORK)
-        # Only the dense policy can do without one of Jv and Jᵀw. It takes any state.
-        policy = self.policy or (
-            DensePolicy() if dense or not is_two_way() else SketchPolicy()
-        )
-        return policy, self.control or (CautiousControl() if fit else BoldControl())
+        return self.control or (CautiousControl() if fit else BoldControl())
 
     def init(
         self,
@@ -144,13 +149,12 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         # Under jit the first step finds this out, and reports it as a result code.
         if not isinstance(ravel(residual), Tracer):
             finite_residual(None, residual)
-        shape = Shape(size_of(y), size_of(residual), dtype_of(y), self.memory)
+        shape = Shape(size_of(y), size_of(residual), dtype_of(y), self._budget())
         if not shape.unknowns or not shape.residuals:
             raise ValueError(
                 f"There are {shape.unknowns} unknowns and {shape.residuals} residuals. "
                 "Pass at least one of each."
             )
-        policy, control = self._parts(shape)
         zero = jnp.int32(0)
         stats = {
             "loss": jnp.full((), jnp.inf, shape.dtype),
@@ -165,8 +169,10 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
             flat,
             stats,
             zero,
-            policy.init(shape),
-            control.init(shape),
+            (self.policy or SketchPolicy()).init(
+                shape
+            ),  # `DensePolicy` takes any state.
+            self._control(shape).init(shape),
             start_watch(detached(flat)),
         )
         # Result codes hold NumPy arrays, which jit would tell from a step's output.
@@ -240,7 +246,7 @@ def _step(
 
     converted, best = eqx.filter_closure_convert(checked, y, args), state.best
     solver, state, *problem = detached((solver, state, converted, y, args))
-    model = Model(*problem, solver.memory)
+    model = Model(*problem, solver._budget())
     flat, is_best, state = _advance(solver, model, state)
 
     inputs = model.linear.inputs
@@ -262,8 +268,7 @@ def _advance(
     solver: HFNGD, model: Model, state: HFNGDState
 ) -> tuple[Unknowns, Flag, HFNGDState]:
     """The next iterate, whether it is the best, and the state but for `best`."""
-    check_step_fits(model)
-    policy, control = solver._parts(model.shape, model.linear.is_two_way)
+    policy, control = solver._policy(model), solver._control(model.shape)
     key = jax.random.key(0) if solver.key is None else solver.key
     curvature, policy_state = policy.build(
         model,
@@ -271,6 +276,8 @@ def _advance(
         lambda columns: control.prepare(model, state.control, columns),
         jax.random.fold_in(key, state.steps),
     )
+    # A policy that holds much has made this check already, with its own share added.
+    check_step_fits(model)
     report, control_state = control.step(model, curvature, state.control)
 
     residual_rtol = solver.residual_rtol

@@ -69,16 +69,16 @@ class Frame(NamedTuple):
         centre, radius = centre[:-1], radius[:-1]
         boxed = (samples.points.T - centre[:, None]) / radius[:, None]
         grain = jnp.max(jnp.where(half[:-1] > 0, 1 + jnp.abs(centre) / radius, 1))
-        maps = _whitening(boxed, near, grain * jnp.finfo(grain.dtype).eps)
+        whiten, colour = _whitening(boxed, near, grain * jnp.finfo(grain.dtype).eps)
         if line:
             width = jnp.max(jnp.where(near, boxed, -1)) - jnp.min(
                 jnp.where(near, boxed, 1)
             )
             reach = jnp.where(jnp.all(near == counts), 1, 2 / width)
         else:
-            framed = jnp.abs(maps[0] @ homogeneous(boxed))
+            framed = jnp.abs(whiten @ homogeneous(boxed))
             reach = jnp.max(jnp.where(counts, framed, 1))
-        return Frame(centre, radius, *maps, reach, mean, deviation, total)
+        return Frame(centre, radius, whiten, colour, reach, mean, deviation, total)
 
     @property
     def residual_unit(self) -> Float[Array, ""]:

@@ -64,7 +64,7 @@ def _transposed_jacobian(model: Model) -> Float[Array, "n m"]:
     (n, m, dtype, _), linear = model.shape, model.linear
     by_rows = linear.reverse_only and (m <= n or not linear.is_two_way())
     product, count = (model.pull, m) if by_rows else (model.push, n)
-    per_pass = m + n + sum(x.size for x in linear.stored)
+    per_pass = m + n + model.footprint // dtype.itemsize
     affordable = (spare_entries(model) - dense_entries(model.shape)) // per_pass
     batch = max(1, min(affordable, _PASSES_AT_ONCE))
     if count <= batch:

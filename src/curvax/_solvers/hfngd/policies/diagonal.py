@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
+from ...._linalg.sketch.cost import CHUNK_ENTRIES
 from ...._linalg.sketch.sketch import gram_diagonal
 from ...._trees import column_norms, ravel
+from ..budget import check_step_fits
 from ..model import Model, Unknowns
 from ..parts import AbstractCurvature, AbstractPreconditionerPolicy, Factor, Prepare
 
@@ -34,6 +36,7 @@ class DiagonalPolicy(AbstractPreconditionerPolicy):
     def build(
         self, model: Model, state: None, prepare: Prepare, key: PRNGKeyArray
     ) -> tuple[AbstractCurvature, None]:
+        check_step_fits(model, 2 * CHUNK_ENTRIES, "A step with the diagonal")
         columns = jnp.sqrt(ravel(gram_diagonal(model.linear.jacobian())))
         return _Diagonal(model, columns, prepare), None
 
