@@ -25,6 +25,8 @@ def sketch_entries(plan: Plan, rank: int, devices: int = 1) -> int:
     chunk = chunk_size(plan, buckets) * plan.bucket_entries(buckets)
     drawing = plan.shared_entries() // devices + chunk + 3 * passes * plan.residuals
     factoring = 2 * min(rows, BLOCK_ENTRIES) + 6 * rank**2
+    # The norms of the columns come from Y folded to under 256 rows.
+    factoring += min(rank // 2, 256) * plan.unknowns // devices
     # Evening out the devices' shares of Y copies them.
     return rows * (1 if devices == 1 else 2) + drawing + factoring
 
