@@ -141,6 +141,11 @@ def test_lineax_solves_with_it(name):
     assert_pairs_close(pairs(jnp.asarray(DATA)), 1e-8)
 
 
+@eqx.filter_jit
+def products(operator, vectors):
+    return jax.vmap(operator.mv)(vectors)
+
+
 @pytest.mark.parametrize("kind", ["eigen", "gram"])
 @given(seed=st.integers(0, 10**6), decades=st.floats(0, 20), top=st.floats(-8, 8))
 def test_inverse_is_definite_and_backward_stable_at_tiny_damping(
@@ -158,7 +163,7 @@ def test_inverse_is_definite_and_backward_stable_at_tiny_damping(
     inverse = cx.WoodburyLinearOperator(low_rank, damping).inverse()
     # The top eigenvectors are the hard right-hand sides.
     b = np.concatenate([vectors.T, rng.normal(size=(50, 80))])
-    x = np.asarray(eqx.filter_jit(lambda m, b: jax.vmap(m.mv)(b))(inverse, b))
+    x = np.asarray(products(inverse, b))
     residual = x @ (vectors * values) @ vectors.T + damping * x - b
     size = values[0] * np.linalg.norm(x, axis=1) + np.linalg.norm(b, axis=1)
     assert np.max(np.linalg.norm(residual, axis=1) / size) < 1e-13

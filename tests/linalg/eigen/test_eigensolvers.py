@@ -47,7 +47,7 @@ def laplacian_spectrum(side, dimensions):
 
 
 @both
-def test_every_copy_of_a_repeated_eigenvalue_is_found(solver):
+def test_every_copy_of_a_repeated_eigenvalue_is_found(solver, optimised):
     for seed in range(50):
         check(solver()(diagonal(TENS), 4, key=jax.random.key(seed)), TENS)
 
