@@ -144,7 +144,8 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         aux_struct: PyTree[jax.ShapeDtypeStruct],
         tags: frozenset[object],
     ) -> HFNGDState:
-        y = real_arrays(y, "y")
+        # From a constant start XLA would run the solve in its slow constant folder.
+        y = jax.lax.optimization_barrier(real_arrays(y, "y"))
         residual = real_arrays(_checked_pair(fn(y, args))[0], "fn(y, args)")
         # Under jit the first step finds this out, and reports it as a result code.
         if not isinstance(ravel(residual), Tracer):
@@ -245,8 +246,8 @@ def _step(
         return real_arrays(residual, "fn(y, args)"), aux
 
     converted, best = eqx.filter_closure_convert(checked, y, args), state.best
-    solver, state, *problem = detached((solver, state, converted, y, args))
-    model = Model(*problem, solver._budget())
+    solver, state = detached((solver, state))
+    model = Model(*detached((converted, y, args)), solver._budget())
     flat, is_best, state = _advance(solver, model, state)
 
     inputs = model.linear.inputs
