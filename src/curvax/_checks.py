@@ -13,8 +13,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from ._devices import default_memory
 from ._trees import Structure, ravel, structure_of
 
-MAX_DENSE_BYTES = 8 * 2**30
-
 
 def error_if(value: PyTree, bad: Bool[ArrayLike, ""], message: str) -> PyTree:
     """Raise at once if `bad` is known, or else when `value` is computed."""

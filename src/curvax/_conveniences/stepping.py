@@ -54,8 +54,8 @@ class Stepper(eqx.Module):
     @eqx.filter_jit
     def start(self, y: PyTree[Array], args: PyTree) -> Position:
         fn = self._objective()
-        structures = eqx.filter_eval_shape(fn, y, args)
-        state = self.solver.init(fn, y, args, self.options, *structures, _NO_TAGS)
+        out, aux = eqx.filter_eval_shape(fn, y, args)
+        state = self.solver.init(fn, y, args, self.options, out, aux, _NO_TAGS)
         return self._first_position(y, args, state)
 
     def renew(self, position: Position, args: PyTree) -> Position:

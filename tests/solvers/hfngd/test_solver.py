@@ -21,6 +21,7 @@ def decay(p, data):
     return p[0] * jnp.exp(-p[1] * T.astype(p.dtype)) - data
 
 
+@pytest.mark.usefixtures("optimised")
 def test_the_bare_call_trains_kovasznay_flow():
     residuals, params, args, error = kovasznay.problem(jax.random.key(7))
     solution = optx.least_squares(residuals, cx.HFNGD(), params, args)

@@ -128,7 +128,7 @@ def over_chunks(
     """
     size = chunk_size(plan, buckets)
     firsts = np.minimum(np.arange(0, buckets, size), buckets - size)
-    chunks = np.add.outer(firsts, np.arange(size)).astype(np.int32)
+    chunks = jnp.asarray(np.add.outer(firsts, np.arange(size)), jnp.int32)
     return jax.lax.scan(
         lambda carry, chunk: (fn(carry, chunk, jax.vmap(row)(chunk)), None),
         start,

@@ -172,7 +172,7 @@ def _concatenate(points: Points, op: Operation, known: Known) -> Outcome:
     else:
         axis = op.params["dimension"]
         lengths = [value.shape[axis] for value in op.inputs]
-    shape = np.max([part.shape for part in parts], axis=0)
+    shape = [max(sizes) for sizes in zip(*(x.shape for x in parts), strict=True)]
     wide = [
         np.broadcast_to(part, (*shape[:axis], length, *shape[axis + 1 :]))
         for part, length in zip(parts, lengths, strict=True)

@@ -7,7 +7,6 @@ import lineax as lx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from ..._checks import (
-    MAX_DENSE_BYTES,
     check_count,
     check_fits,
     check_real_operator,
@@ -63,7 +62,7 @@ def row_sketch(
     rank: int,
     *,
     key: PRNGKeyArray,
-    memory: int = MAX_DENSE_BYTES,
+    memory: int | None = None,
 ) -> RowSketch:
     """Y = SJ with E[YᵀY] = JᵀJ, where S adds signed residuals into `rank` buckets.
 
@@ -75,7 +74,8 @@ def row_sketch(
     - `jacobian`: any real lineax operator that has a transpose.
     - `rank`: the number of rows.
     - `key`: the source of S.
-    - `memory`: the bytes that Y and S may take. Larger ones are refused.
+    - `memory`: the bytes that Y and S may take. Larger ones are refused. The default
+        is that of `HFNGD`.
     """
     check_real_operator(jacobian, "jacobian")
     check_count(rank, "rank")

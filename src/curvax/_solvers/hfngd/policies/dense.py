@@ -68,7 +68,7 @@ def _transposed_jacobian(model: Model) -> Float[Array, "n m"]:
     affordable = (spare_entries(model) - dense_entries(model.shape)) // per_pass
     batch = max(1, min(affordable, _PASSES_AT_ONCE))
     if count <= batch:
-        stacked = jax.vmap(product)(np.eye(count, dtype=dtype))
+        stacked = jax.vmap(product)(jnp.asarray(np.eye(count, dtype=dtype)))
     else:
         stacked = jax.lax.map(
             lambda i: product(jax.nn.one_hot(i, count, dtype=dtype)),

@@ -95,6 +95,22 @@ class SketchPolicy(AbstractPreconditionerPolicy):
         )
 
 
+def _packed(top: int, square: Float[Array, "k k"]) -> Packed:
+    flat = jax.lax.optimization_barrier(square.T.ravel())
+    return jnp.tile(flat, top**2 // len(flat))  # XLA pads with zeros far slower.
+
+
+def _kernel(top: int, rank: int, rows: Array, scale: Unknowns) -> Packed:
+    return _packed(top, lower_kernel(rows, scale, rank))
+
+
+def _cholesky(
+    top: int, rank: int, kernel: Packed, shift: Scalar, signs: Array
+) -> tuple[Packed, Scalar]:
+    lower, fill = shifted_cholesky(_unpacked(kernel, rank), shift, signs)
+    return _packed(top, lower), fill
+
+
 class _Sketched(AbstractCurvature):
     """Shapes are those of the largest rank; a smaller one adds its rows together."""
 
@@ -111,7 +127,8 @@ class _Sketched(AbstractCurvature):
         self.sketch, self.ranks, self.level = sketch, ranks, state.level
         self.rank = jnp.asarray(ranks, jnp.int32)[state.level]
         self.kind = getattr(SKETCH, sketch.kind)
-        self.kernel = self._at_rank(self._kernel, sketch.factor, self.scale)
+        kernel = functools.partial(_kernel, ranks[-1])
+        self.kernel = self._at_rank(kernel, sketch.factor, self.scale)
         trace = jnp.sum((self.scale * columns) ** 2)
         self.least_shift = jnp.maximum(self.floor * trace, state.least_shift)
 
@@ -121,24 +138,12 @@ class _Sketched(AbstractCurvature):
         switch = one_at_a_time(lambda level, *xs: jax.lax.switch(level, branches, *xs))
         return switch(self.level, *args)
 
-    def _packed(self, square: Float[Array, "k k"]) -> Packed:
-        flat = jax.lax.optimization_barrier(square.T.ravel())
-        return jnp.tile(flat, self.ranks[-1] ** 2 // len(flat))  # Quicker than zeros.
-
-    def _kernel(self, rank: int, rows: Array, scale: Unknowns) -> Packed:
-        return self._packed(lower_kernel(rows, scale, rank))
-
-    def _cholesky(
-        self, rank: int, kernel: Packed, shift: Scalar, signs: Array
-    ) -> tuple[Packed, Scalar]:
-        lower, fill = shifted_cholesky(_unpacked(kernel, rank), shift, signs)
-        return self._packed(lower), fill
-
     def factor(self, damping: Scalar) -> Factor:
         def attempt(carry: tuple) -> tuple:
             shift = 8 * carry[0]
             inputs = self.kernel, shift, self.sketch.signs
-            return shift, *self._at_rank(self._cholesky, *inputs), carry[3] + 1
+            cholesky = functools.partial(_cholesky, self.ranks[-1])
+            return shift, *self._at_rank(cholesky, *inputs), carry[3] + 1
 
         def failed(carry: tuple) -> Array:
             return jnp.isnan(carry[2]) & (carry[3] < 6)
