@@ -565,12 +565,12 @@ def sggn_gradient(adjoint):
     return eqx.filter_jit(jax.grad(total))(jnp.asarray(DATA[0]))
 
 
-def test_sggn_with_the_default_adjoint():
+@pytest.mark.parametrize(
+    "adjoint",
+    [optx.ImplicitAdjoint(), optx.RecursiveCheckpointAdjoint()],
+    ids=["implicit", "checkpointed"],
+)
+def test_sggn_with_an_adjoint(adjoint):
     values, jacobians = truth("SgGN line")
-    gradient = sggn_gradient(optx.ImplicitAdjoint())
+    gradient = sggn_gradient(adjoint)
     assert_close(gradient, values[0] @ jacobians[0], "float64")
-
-
-def test_sggn_refuses_to_differentiate_its_search():
-    with pytest.raises(ValueError, match=r"discrete search.*ImplicitAdjoint"):
-        sggn_gradient(optx.RecursiveCheckpointAdjoint())

@@ -45,9 +45,9 @@ _ADVICE = [
     ),
     (
         optx.RESULTS.promote(lx.RESULTS.stagnation),
-        "Stalled: no step lowers the loss, yet the gradient is not small. Switch on "
-        "float64, and look for a kink, noise or a wrong custom derivative in the "
-        "residual. Then try another start.",
+        "Stalled short of a minimum. The fit may be on a plateau or running off to "
+        "infinity, so try another start. Or switch on float64, and look for a kink, "
+        "noise or a wrong custom derivative in the residual.",
     ),
 ]
 

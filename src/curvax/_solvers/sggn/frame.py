@@ -161,20 +161,23 @@ def _whitening(
     points = jnp.where(counts, points, 0)
     mean = jnp.mean(points, axis=1, where=counts, keepdims=True)
     spread = jnp.where(counts, points - mean, 0)
-    padded = jnp.pad(spread, ((0, 0), (0, max(dimension - count, 0))))
-    _, lengths, axes = jnp.linalg.svd(padded.T, full_matrices=False)
-    turned = axes @ spread
-    low, high = jnp.min(turned, axis=1), jnp.max(turned, axis=1)
-    half = (high - low) / 2
-    middle = axes @ mean[:, 0] + low + half
-    half = jnp.where(half > _ROUNDINGS * rounding, half, 1)
-    whiten = jnp.column_stack([-middle, axes]) / half[:, None]
-    colour = jnp.column_stack([middle @ axes, axes.T * half[None]])
-    thin = _THIN * lengths[-1] < lengths[0]
-    return (
-        jnp.where(thin, identity.at[1:].set(whiten), identity),
-        jnp.where(thin, identity.at[1:].set(colour), identity),
-    )
+
+    def stretched() -> tuple[Array, Array]:
+        padded = jnp.pad(spread, ((0, 0), (0, max(dimension - count, 0))))
+        axes = jnp.linalg.svd(padded.T, full_matrices=False)[2]
+        turned = axes @ spread
+        low, high = jnp.min(turned, axis=1), jnp.max(turned, axis=1)
+        half = (high - low) / 2
+        middle = axes @ mean[:, 0] + low + half
+        half = jnp.where(half > _ROUNDINGS * rounding, half, 1)
+        whiten = jnp.column_stack([-middle, axes]) / half[:, None]
+        colour = jnp.column_stack([middle @ axes, axes.T * half[None]])
+        return identity.at[1:].set(whiten), identity.at[1:].set(colour)
+
+    # The Gram matrix does tell whether the cloud is thin, and is far cheaper.
+    squares = jnp.linalg.eigvalsh(spread @ spread.T)
+    thin = _THIN**2 * squares[0] < squares[-1]
+    return jax.lax.cond(thin, stretched, lambda: (identity, identity))
 
 
 def unit_rows(rows: Float[Array, "n k"]) -> tuple[Float[Array, "n k"], Array]:

@@ -1,7 +1,7 @@
 """The optimistix solver: checks, acceptance and the stopping rule."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -12,11 +12,12 @@ import optimistix as optx
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..._trees import dtype_of
+from ..adjoint import as_minimum, detached
 from .frame import Frame
 from .iteration import AbstractShallowIteration
 from .network import ShallowReLU, with_dtype
 from .probe import check_residual_function
-from .residuals import residuals
+from .residuals import residuals, shallow_residuals
 from .samples import Samples, check_pair
 from .slides import BlockGaussSeidel
 from .swaps import NeuronSwaps
@@ -120,7 +121,7 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         tags: frozenset[object],
     ) -> SgGNState:
         check_pair(y, args)
-        y, args = _searched((y, args))
+        y, args = detached((y, args))
         dtype = dtype_of((y, args))
         samples = with_dtype(args, dtype)
         if samples.points.shape[1] == 1:
@@ -148,7 +149,8 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         state: SgGNState,
         tags: frozenset[object],
     ) -> tuple[ShallowReLU, SgGNState, Any]:
-        y = _searched(y)
+        # No derivative passes through the search. Its result has that of a minimum.
+        aux, (y, state) = fn(y, args)[1], detached((y, state))
         samples, frame, unit = state.samples, state.frame, state.frame.residual_unit
         old = residuals(y, samples, ascending=True) / unit
         proposal, inner = self.iteration.propose(
@@ -192,7 +194,7 @@ class SgGN(optx.AbstractLeastSquaresSolver):
             inner=inner,
         )
         new_y = jax.tree.map(lambda a, b: jnp.where(accept, a, b), proposal, y)
-        return new_y, state, fn(y, args)[1]
+        return as_minimum(new_y, _paired, args), state, aux
 
     def terminate(
         self,
@@ -219,19 +221,8 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         return y, aux, {"loss": state.loss}
 
 
-@jax.custom_jvp
-def _searched(tree: PyTree[Array]) -> PyTree[Array]:
-    """An input of the search, through whose choices no derivative can pass."""
-    return tree
-
-
-@_searched.defjvp
-def _(primals: tuple, tangents: tuple) -> NoReturn:
-    raise ValueError(
-        "`SgGN`'s iterations are a discrete search, so they cannot be differentiated, "
-        "as `RecursiveCheckpointAdjoint` would. Differentiate the solution instead: "
-        "pass `adjoint=optimistix.ImplicitAdjoint(lineax.SVD())`."
-    )
+def _paired(network: ShallowReLU, samples: Samples) -> tuple[Array, None]:
+    return shallow_residuals(network, samples), None
 
 
 def _ascending(samples: Samples) -> Samples:
