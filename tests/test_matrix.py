@@ -7,7 +7,6 @@ rank promotion are on throughout.
 
 import functools
 import gc
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
@@ -23,6 +22,7 @@ import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 
 import curvax as cx
+from tests.races import racing_lapack_calls
 
 RNG = np.random.default_rng(0)
 SIZE = 6
@@ -396,29 +396,6 @@ def truth(name):
 def assert_close(found, expected, dtype):
     assert found.dtype == dtype
     assert_allclose(found, expected, atol=TOLERANCES[dtype] * np.abs(expected).max())
-
-
-def racing_lapack_calls(compiled):
-    """Pairs of batched LAPACK calls of which neither waits for the other.
-
-    On a CPU each blocks one of XLA's threads while others do its work, so with two
-    cores such a pair can wait for ever. The compiled program is searched because it
-    shows what lineax's primitives and batching rules hide in a jaxpr.
-    """
-    races, holders = [], set()
-    text = re.sub(r"metadata=\{[^}]*\}", "", compiled.as_text())
-    for name, body in re.findall(r"^(?:ENTRY )?(%\S+) .*\{\n((?:  .*\n)+)", text, re.M):
-        waits_for, calls = {}, []
-        for line in body.splitlines():
-            own, *used = re.findall(r"%[\w.-]+", line)
-            waits_for[own] = set().union(*(waits_for.get(x, ()) for x in used))
-            batched = "lapack_" in line and 'num_batch_dims="0"' not in line
-            if batched or holders.intersection(used):
-                races += [(call, own) for call in calls if call not in waits_for[own]]
-                calls.append(own)
-                waits_for[own].add(own)
-                holders.add(name)
-    return races
 
 
 def traced_without_leaks(function, *arguments):

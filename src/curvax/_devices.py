@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 
 def default_memory() -> int:
@@ -60,6 +60,25 @@ class Devices:
         """`tree`, whole on every device."""
         return jax.tree.map(self._constrain, tree) if self.mesh else tree
 
+    def gather(self, x: Float[Array, " n"]) -> Float[Array, " n"]:
+        """`x`, computed in parts and then joined, so that its inputs stay apart."""
+        return self.replicate(self.split(x, 0))
+
+    def after(self, tree: PyTree, key: PRNGKeyArray) -> PRNGKeyArray:
+        """`key`, once the floating-point arrays of `tree` are known.
+
+        On CPUs one collective can overtake those inside a loop that it does not wait
+        for, and the devices then disagree on their order. So loops that communicate
+        must form one chain with all else that does.
+        """
+        if self.mesh:
+            for total in map(
+                jnp.sum, filter(eqx.is_inexact_array, jax.tree.leaves(tree))
+            ):
+                never = (total == 1) & (total == 2)
+                key = jnp.where(never, jax.random.fold_in(key, 0), key)
+        return key
+
     def sum_over_columns(
         self,
         fn: Callable[[Array, Array], Array],
@@ -73,7 +92,7 @@ class Devices:
         rows = jnp.pad(rows, ((0, 0), (0, spare))).reshape(len(rows), self.count, -1)
         weights = jnp.pad(weights, (0, spare)).reshape(self.count, -1)
         parts = jax.vmap(fn, (1, 0))(self.split(rows, 1), self.split(weights, 0))
-        return jnp.sum(self.split(parts, 0), axis=0)
+        return self.replicate(jnp.sum(self.split(parts, 0), axis=0))
 
 
 def placed_like(old: Array, new: ArrayLike) -> Array:

@@ -1,4 +1,4 @@
-"""One process of a sharded run, which prints what it found as JSON.
+"""One process of a sharded run, which saves what it found as JSON.
 
 Arguments: the devices of this process, a folder, and for several processes the
 coordinator's address, their number and this one's index.
@@ -30,6 +30,7 @@ if cluster:
 
 import curvax as cx  # noqa: E402
 from examples import networks  # noqa: E402
+from tests.races import racing_collectives  # noqa: E402
 
 RANK, STEPS = 256, 6
 # 9,751 unknowns, which no number of devices here divides.
@@ -85,9 +86,10 @@ if jax.local_device_count() > 1:
     shapes = re.findall(r"f64\[([\d,]+)\]", compiled.as_text())
     largest = max(np.prod([int(n) for n in shape.split(",")]) for shape in set(shapes))
     found["largest_over_sketch"] = largest / (RANK * len(found["value"]))
+    found["races"] = racing_collectives(compiled)
     found["bare_loss"] = float(compiled(params, args))
     closed = optx.least_squares(
         lambda y, _: residuals(y, args), solver, params, max_steps=3, throw=False
     )
     found["closed_loss"] = float(closed.stats["loss"])
-print(json.dumps(found))
+(Path(folder) / f"{jax.process_index()}.json").write_text(json.dumps(found))

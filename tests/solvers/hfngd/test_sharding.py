@@ -14,28 +14,23 @@ PROGRAM = Path(__file__).with_name("sharded_program.py")
 ROOT = PROGRAM.parents[3]
 
 
-def run_together(*commands):
+def run_together(folder, devices, *cluster):
+    """What each process found. `cluster` is an address and the number of processes."""
     environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, PROGRAM, *map(str, arguments)],
-            stdout=subprocess.PIPE,
-            env=environment,
-        )
-        for arguments in commands
-    ]
+    command = [sys.executable, PROGRAM, str(devices), folder, *map(str, cluster)]
+    indices = [[str(i)] for i in range(cluster[1])] if cluster else [[]]
+    processes = [subprocess.Popen(command + x, env=environment) for x in indices]
     try:
-        printed = [process.communicate(timeout=200)[0] for process in processes]
+        assert [process.wait(200) for process in processes] == [0] * len(processes)
     finally:
         for process in processes:
             process.kill()
-    assert [process.returncode for process in processes] == [0] * len(commands)
-    return [json.loads(text.splitlines()[-1]) for text in printed]
+    return [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
 
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    return run_together([1, tmp_path_factory.mktemp("alone")])[0]
+    return run_together(tmp_path_factory.mktemp("alone"), 1)[0]
 
 
 def assert_agree(found, alone):
@@ -45,10 +40,11 @@ def assert_agree(found, alone):
 
 
 def test_four_devices_agree_with_one_and_none_holds_the_sketch(alone, tmp_path):
-    (found,) = run_together([4, tmp_path])
+    (found,) = run_together(tmp_path, 4)
     assert_agree(found, alone)
     assert_allclose(found["bare_loss"], alone["losses"][2], rtol=1e-5)
     assert_allclose(found["closed_loss"], alone["losses"][2], rtol=1e-5)
+    assert not found["races"]
     assert 0.25 <= found["largest_over_sketch"] < 0.26
 
 
@@ -56,6 +52,6 @@ def test_two_processes_agree_with_one(alone, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    first, second = run_together(*([1, tmp_path, address, 2, i] for i in (0, 1)))
+    first, second = run_together(tmp_path, 1, address, 2)
     assert first == second
     assert_agree(first, alone)

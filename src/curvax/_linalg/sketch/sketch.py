@@ -101,8 +101,9 @@ def draw(plan: Plan, unknowns: Structure, rank: int, key: PRNGKeyArray) -> RowSk
     def add_pass(factor: Array, drawn: tuple[Array, Array]) -> tuple[Array, tuple]:
         first, bits = drawn
         size = jnp.asarray(passes**-0.5, dtype_of(residuals))
-        signs = jnp.where(bits & 1 == 1, size, -size)
-        deal = deck.deal(bits[: len(deck.points)] >> 1, buckets)
+        bits = devices.replicate(bits)
+        signs = devices.replicate(jnp.where(bits & 1 == 1, size, -size))
+        deal = devices.replicate(deck.deal(bits[: len(deck.points)] >> 1, buckets))
         row = row_function(plan, unravel(residuals, signs), deal)
 
         def write(factor: Array, chunk: Array, rows: Array) -> Array:

@@ -41,7 +41,7 @@ class Model:
         self.devices = Devices((self.linear.value, args, y))
         self.outputs: Structure = structure_of(self.linear.value)
         self.shape = Shape(size_of(y), size_of(self.outputs), dtype_of(y), memory)
-        self.y: Unknowns = ravel(y)
+        self.y: Unknowns = self._flat(self.devices.replicate(y))
         self.residual: Residuals = self._flat(self.linear.value)
         self.size: Scalar = norm(self.residual)
         self.unit: Scalar = jnp.where(self.size > 0, self.size, 1)
@@ -49,7 +49,7 @@ class Model:
         self.eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
 
     def _flat(self, tree: PyTree[Array]) -> Array:
-        return ravel(tree).astype(self.shape.dtype)
+        return self.devices.replicate(ravel(tree).astype(self.shape.dtype))
 
     @functools.cached_property
     def footprint(self) -> int:
@@ -70,7 +70,8 @@ class Model:
 
     def pull(self, w: Residuals) -> Unknowns:
         """Jᵀw."""
-        return self._flat(self.linear.pull(unravel(self.outputs, w)))
+        tree = self.linear.pull(unravel(self.outputs, self.devices.replicate(w)))
+        return self._flat(self.devices.replicate(tree))
 
     def loss_ratio(self, residual: Residuals) -> Scalar:
         """The loss of `residual` over the loss at `y`; infinite if not finite."""

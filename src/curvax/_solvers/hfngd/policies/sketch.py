@@ -78,6 +78,7 @@ class SketchPolicy(AbstractPreconditionerPolicy):
     ) -> tuple[AbstractCurvature, _State]:
         plan = make_plan(model.linear.pull, model.outputs)
         ranks = self._ranks(model, plan)
+        key = model.devices.after((model.size, model.linear.aux), key)
         sketch = draw(plan, model.linear.inputs, ranks[-1], key)
         return _Sketched(model, prepare, sketch, ranks, state), state
 
@@ -123,13 +124,14 @@ class _Sketched(AbstractCurvature):
         state: _State,
     ):
         columns = column_norms(folded(sketch.factor, ranks[0]))
-        super().__init__(model, columns, prepare)
+        super().__init__(model, model.devices.gather(columns), prepare)
+        self.scale = model.devices.replicate(self.scale)
         self.sketch, self.ranks, self.level = sketch, ranks, state.level
         self.rank = jnp.asarray(ranks, jnp.int32)[state.level]
         self.kind = getattr(SKETCH, sketch.kind)
         kernel = functools.partial(_kernel, ranks[-1])
         self.kernel = self._at_rank(kernel, sketch.factor, self.scale)
-        trace = jnp.sum((self.scale * columns) ** 2)
+        trace = jnp.sum((self.scale * self.columns) ** 2)
         self.least_shift = jnp.maximum(self.floor * trace, state.least_shift)
 
     def _at_rank(self, fn: Callable, *args: Array) -> Any:
@@ -162,10 +164,13 @@ class _Sketched(AbstractCurvature):
             z = jsl.cho_solve((_unpacked(lower, rank), True), folded)
             return jnp.tile(z, len(w) // rank)
 
-        return self.scale * (self._at_rank(solve, factor.data, w) @ self.sketch.factor)
+        image = self._at_rank(solve, factor.data, w) @ self.sketch.factor
+        return self.scale * self.model.devices.gather(image)
 
     def _image(self, v: Unknowns) -> Float[Array, " top"]:
-        return self.sketch.factor @ (self.scale * v)
+        devices = self.model.devices
+        scaled = devices.split(devices.replicate(self.scale * v), 0)
+        return devices.replicate(self.sketch.factor @ scaled)
 
     def precondition(self, factor: Factor, v: Unknowns) -> Unknowns:
         return v - self._pseudoinverse(factor, self._image(v))
