@@ -18,7 +18,7 @@ _HOPELESS_STEPS = 64
 # Steps in which the loss must halve for training to go on below the residual tolerance.
 _PATIENCE = 20
 # The same once the residual is this many times below it.
-_SHORT_PATIENCE, _FAR_BELOW = 5, 10
+_SHORT_PATIENCE, _FAR_BELOW = 7, 10
 # A *fall* takes the loss to this share of what it was after the last fall.
 _FALL = 0.95
 # The factor by which an unknown that runs off grows between two falls.
