@@ -71,12 +71,10 @@ class Devices:
         for, and the devices then disagree on their order. So loops that communicate
         must form one chain with all else that does.
         """
-        if self.mesh:
-            for total in map(
-                jnp.sum, filter(eqx.is_inexact_array, jax.tree.leaves(tree))
-            ):
-                never = (total == 1) & (total == 2)
-                key = jnp.where(never, jax.random.fold_in(key, 0), key)
+        arrays = filter(eqx.is_inexact_array, jax.tree.leaves(tree))
+        for total in map(jnp.sum, arrays if self.mesh else ()):
+            never = (total == 1) & (total == 2)
+            key = jnp.where(never, jax.random.fold_in(key, 0), key)
         return key
 
     def sum_over_columns(
