@@ -21,12 +21,8 @@ class Store:
     """One run's checkpoint. The loss at its start tells it from other problems."""
 
     def __init__(self, path: PathLike, stepper: Stepper, y0: PyTree, args: PyTree):
-        self.path, self._stepper, self._start, self._args = (
-            Path(path),
-            stepper,
-            y0,
-            args,
-        )
+        self.path, self._stepper = Path(path), stepper
+        self._start, self._args = y0, args
         self._solver = type(stepper.solver).__name__
         self._settings = eqx.tree_pformat(stepper.solver)
         self._first_loss = self._loss(y0, args)

@@ -7,7 +7,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optimistix as optx
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
@@ -65,7 +64,7 @@ def check_settings(
     checkpoint: PathLike | None,
     checkpoint_seconds: float,
 ) -> None:
-    if not isinstance(solver, optx.AbstractLeastSquaresSolver | optx.AbstractMinimiser):
+    if not isinstance(solver, Solver):
         raise TypeError(
             f"`solver` is {solver!r}. Pass an optimistix least-squares solver or "
             "minimiser, such as `curvax.HFNGD()`."

@@ -9,7 +9,7 @@ import lineax as lx
 from jaxtyping import Array, Bool, PyTree
 
 from .._checks import check_real_operator, check_shapes, check_tolerances
-from .._devices import one_at_a_time
+from .._lapack import eigh
 from .._trees import binary_scale, flat_mv, norm, ravel, unravel
 from .minres import Vector, minimum_residual
 from .pcg import AbstractCGSolver
@@ -108,7 +108,7 @@ def _solve_dense(mv: Product, b: Vector) -> tuple[Vector, Bool[Array, ""]]:
     diagonal = jnp.abs(jnp.diag(matrix))
     scale = jnp.where(diagonal > 0, diagonal, 1) ** -0.5
     matrix = scale[:, None] * matrix * scale[None]
-    values, vectors = one_at_a_time(lambda a: tuple(jnp.linalg.eigh(a)))(matrix)
+    values, vectors = eigh(matrix)
     largest = jnp.max(jnp.abs(values))
     null = jnp.abs(values) <= 4 * eps * largest
     x = vectors @ jnp.where(null, 0, (scale * b) @ vectors / values)

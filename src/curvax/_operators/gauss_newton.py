@@ -5,54 +5,13 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import lineax as lx
-from jax.extend import core
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from .._checks import check_shapes, checked_damping, finite_residual, real_arrays
 from .._trees import Structure, dtype_of, structure_of
-from .base import AbstractSymmetricOperator, check_dense_fits, conformed
-from .jacobian import Linear, linearise
-
-
-class _Push(eqx.Module):
-    """v ↦ Jv, with every array that it uses as a leaf.
-
-    Since JAX 0.11, what `equinox.filter_closure_convert` returns also keeps them inside
-    its jaxpr, where they would outlive their trace.
-    """
-
-    jaxpr: core.Jaxpr
-    stored: list[Array]
-    outputs: Any = eqx.field(static=True)
-
-    def __init__(self, linear: Linear):
-        closed = jax.make_jaxpr(linear.push)(linear.inputs)
-        arguments = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
-        self.jaxpr = closed.jaxpr.replace(constvars=[], invars=arguments)
-        self.stored, self.outputs = closed.consts, jax.tree.structure(linear.value)
-
-    def __call__(self, vector: PyTree[Array]) -> PyTree[Array]:
-        arguments = *self.stored, *jax.tree.leaves(vector)
-        return self.outputs.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *arguments))
-
-
-class _Jacobian(lx.FunctionLinearOperator):
-    """J, whose dense matrix is refused if it cannot fit."""
-
-    def __init__(self, linear: Linear):
-        super().__init__(_Push(linear), linear.inputs, closure_convert=False)
-
-    def mv(self, vector: PyTree[Array]) -> PyTree[Array]:
-        return self.fn(conformed(vector, self.in_structure()))
-
-
-@lx.materialise.register(_Jacobian)
-def _(operator: _Jacobian) -> lx.AbstractLinearOperator:
-    # lineax pushes the whole identity through at once.
-    check_dense_fits(operator, extra=operator.in_size() ** 2)
-    return lx.materialise.dispatch(lx.FunctionLinearOperator)(operator)
+from .base import AbstractSymmetricOperator
+from .jacobian import linearise
 
 
 # Under `filter_jit` a second operator for the same `fn` shares the first one's jaxpr,
@@ -62,7 +21,7 @@ def _linearise(
     fn: Callable, y: PyTree[Array], args: Any
 ) -> tuple[PyTree[Array], lx.AbstractLinearOperator]:
     linear = linearise(lambda y: (real_arrays(fn(y, args), "fn(y, args)"), None), y)
-    return linear.value, _Jacobian(linear)
+    return linear.value, linear.jacobian()
 
 
 class GaussNewtonLinearOperator(AbstractSymmetricOperator):

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
+import jax.core
 import lineax as lx
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
 from .._trees import Structure, structure_of
+from .base import check_dense_fits, conformed
 
 
 class Linear(NamedTuple):
@@ -31,8 +34,46 @@ class Linear(NamedTuple):
         return True
 
     def jacobian(self) -> lx.AbstractLinearOperator:
-        # Equinox warns of a jitted function that is held as an attribute.
-        return lx.FunctionLinearOperator(lambda v: self.push(v), self.inputs)
+        return _Jacobian(self)
+
+
+class _Push(eqx.Module):
+    """v ↦ Jv, with every array that it uses as a leaf.
+
+    Since JAX 0.11, what `equinox.filter_closure_convert` returns also keeps them inside
+    its jaxpr, where they would outlive their trace.
+    """
+
+    jaxpr: core.Jaxpr
+    stored: list[Array]
+    outputs: Any = eqx.field(static=True)
+
+    def __init__(self, linear: Linear):
+        closed = jax.make_jaxpr(linear.push)(linear.inputs)
+        arguments = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        self.jaxpr = closed.jaxpr.replace(constvars=[], invars=arguments)
+        self.stored, self.outputs = closed.consts, jax.tree.structure(linear.value)
+
+    def __call__(self, vector: PyTree[Array]) -> PyTree[Array]:
+        arguments = *self.stored, *jax.tree.leaves(vector)
+        return self.outputs.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *arguments))
+
+
+class _Jacobian(lx.FunctionLinearOperator):
+    """J, whose dense matrix is refused if it cannot fit."""
+
+    def __init__(self, linear: Linear):
+        super().__init__(_Push(linear), linear.inputs, closure_convert=False)
+
+    def mv(self, vector: PyTree[Array]) -> PyTree[Array]:
+        return self.fn(conformed(vector, self.in_structure()))
+
+
+@lx.materialise.register(_Jacobian)
+def _(operator: _Jacobian) -> lx.AbstractLinearOperator:
+    # lineax pushes the whole identity through at once.
+    check_dense_fits(operator, extra=operator.in_size() ** 2)
+    return lx.materialise.dispatch(lx.FunctionLinearOperator)(operator)
 
 
 def _has_reverse_rule(jaxpr: Any) -> bool:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg as jsl
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .._checks import check_fits, checked_damping, error_if
 from .._devices import one_at_a_time
+from .._lapack import cho_solve
 from .._trees import Structure, dtype_of, flat_mv, ravel, unravel
 from .base import AbstractSymmetricOperator
 from .low_rank import AbstractLowRankOperator, TruncatedEigenLinearOperator
@@ -121,7 +121,7 @@ class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
     @eqx.filter_jit
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         def solve(_: object, v: Float[Array, " n"]) -> Float[Array, " n"]:
-            core = functools.partial(_solve_core, self.triangle)
+            core = functools.partial(cho_solve, self.triangle.T)
             return woodbury_solve(self.basis, core, self.complement, v)
 
         # Derivatives come from M itself, since those of QR fail at deficient rank.
@@ -150,11 +150,6 @@ def woodbury_solve(
     # by a tiny damping would let that swamp the answer.
     trace = basis @ outside
     return (core(inside + trace) - trace / complement) @ basis + outside / complement
-
-
-@one_at_a_time
-def _solve_core(triangle: Float[Array, "k k"], v: Float[Array, " k"]) -> Array:
-    return jsl.cho_solve((triangle, False), v)
 
 
 @one_at_a_time

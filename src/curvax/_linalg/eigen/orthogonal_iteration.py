@@ -9,10 +9,11 @@ import lineax as lx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._checks import check_count
+from ..._lapack import qr
 from ..._trees import dtype_of, flat_mv
 from .base import AbstractEigensolver, Pairs, nothing_hidden
 from .recurrence import single_run
-from .ritz import qr, sweep
+from .ritz import sweep
 
 # Lanczos steps spent on finding the bottom of a spectrum that may be negative.
 _BOTTOM_STEPS = 20

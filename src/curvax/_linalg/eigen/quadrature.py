@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from ..._trees import dtype_of, flat_mv, norm
+from ..._trees import column_norms, dtype_of, flat_mv
 from .base import frozen, precision
 from .derivative import product_tangent
 from .recurrence import single_run, tridiagonalise
@@ -115,19 +115,15 @@ def mean_and_error(
     """
 
     def summary(samples: Array) -> tuple[Array, Array]:
-        mean = jnp.mean(samples, axis=0)
+        count, mean = len(samples), jnp.mean(samples, axis=0)
         deviations = jax.lax.stop_gradient(samples - mean[None])
-        lengths = jax.vmap(norm, 1)(deviations.reshape(len(samples), -1))
-        return mean, lengths.reshape(mean.shape) / (
-            len(samples) * (len(samples) - 1)
-        ) ** 0.5
+        lengths = column_norms(deviations.reshape(count, -1)).reshape(mean.shape)
+        return mean, lengths / (count * (count - 1)) ** 0.5
 
     first, second = summary(plain), summary(controlled)
     gain = 0.75 * first[1] - second[1]
     steadier = (jnp.sum(gain) if together else gain) > 0
-    return jnp.where(steadier, second[0], first[0]), jnp.where(
-        steadier, second[1], first[1]
-    )
+    return jax.tree.map(lambda a, b: jnp.where(steadier, b, a), first, second)
 
 
 def trace_of(

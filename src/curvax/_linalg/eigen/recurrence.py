@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .ritz import leading_eigh, qr
+from ..._lapack import qr
+from .ritz import leading_eigh
 
 Product = Callable[[Float[Array, " n"]], Float[Array, " n"]]
 

@@ -6,12 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from ..._devices import one_at_a_time
+from ..._lapack import eigh, qr
 from ..._trees import norm
-
-# Runs, sweeps and their derivatives go on side by side, so none may batch LAPACK.
-qr = one_at_a_time(lambda matrix: tuple(jnp.linalg.qr(matrix)))
-_eigh = one_at_a_time(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
 
 
 def magnitude(x: Float[Array, "..."]) -> Float[Array, ""]:
@@ -38,7 +34,7 @@ def leading_eigh(
     # Unused rows get an eigenvalue below all the others, so that they sort last.
     below = -1 - 2 * xp.linalg.norm(lower)
     padded = lower + xp.tril(lower, -1).T + xp.diag(xp.where(used, 0, below))
-    values, columns = (_eigh if xp is jnp else xp.linalg.eigh)(-padded)
+    values, columns = (eigh if xp is jnp else xp.linalg.eigh)(-padded)
     return xp.where(used, -values * scale, 0), xp.where(inside, columns.T, 0)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ...._checks import check_fits
 from ...._devices import one_at_a_time
+from ...._lapack import qr
 from ...._trees import column_norms, norm, reciprocal
 from ..budget import check_step_fits, spare_entries
 from ..model import Model, Residuals, Scalar, Shape, Unknowns
@@ -173,7 +174,7 @@ class _Householder(_Dense):
     def __init__(self, model: Model, transposed: Float[Array, "n m"], prepare: Prepare):
         super().__init__(model, transposed, prepare)
         self.tall = model.shape.residuals >= model.shape.unknowns
-        self.basis, core = _qr(self.transposed.T if self.tall else self.transposed)
+        self.basis, core = qr(self.transposed.T if self.tall else self.transposed)
         self.core = core if self.tall else core.T
 
     def _factors(self, shift: Scalar) -> _Factors:
@@ -184,11 +185,6 @@ class _Householder(_Dense):
             right = right @ self.basis.T
         b = self.model.residual / self.model.unit
         return _Factors(left, right, -(left @ b) @ right)
-
-
-@one_at_a_time
-def _qr(matrix: Float[Array, "m k"]) -> tuple[Array, ...]:
-    return tuple(jnp.linalg.qr(matrix))
 
 
 @one_at_a_time
