@@ -5,7 +5,23 @@ from ._conveniences.plots import plot_convergence as plot_convergence
 from ._conveniences.plots import plot_spectrum as plot_spectrum
 from ._conveniences.training import Training as Training
 from ._conveniences.training import train as train
-from ._linalg.eigen import *  # noqa: F403
+from ._linalg.eigen.base import AbstractEigensolver as AbstractEigensolver
+from ._linalg.eigen.base import EigenSolution as EigenSolution
+from ._linalg.eigen.estimates import DensityEstimate as DensityEstimate
+from ._linalg.eigen.estimates import Estimate as Estimate
+from ._linalg.eigen.estimates import estimate_density as estimate_density
+from ._linalg.eigen.estimates import estimate_diagonal as estimate_diagonal
+from ._linalg.eigen.estimates import (
+    estimate_effective_dimension as estimate_effective_dimension,
+)
+from ._linalg.eigen.estimates import estimate_logdet as estimate_logdet
+from ._linalg.eigen.estimates import estimate_trace as estimate_trace
+from ._linalg.eigen.lanczos import Lanczos as Lanczos
+from ._linalg.eigen.lemma import PCGPrediction as PCGPrediction
+from ._linalg.eigen.lemma import predict_pcg as predict_pcg
+from ._linalg.eigen.orthogonal_iteration import (
+    OrthogonalIteration as OrthogonalIteration,
+)
 from ._linalg.hessian import HessianSolver as HessianSolver
 from ._linalg.pcg import PCG as PCG
 from ._linalg.sketch.sketch import RowSketch as RowSketch
@@ -20,5 +36,31 @@ from ._operators.low_rank import (
     TruncatedEigenLinearOperator as TruncatedEigenLinearOperator,
 )
 from ._operators.woodbury import WoodburyLinearOperator as WoodburyLinearOperator
-from ._solvers.hfngd import *  # noqa: F403
-from ._solvers.sggn import *  # noqa: F403
+from ._solvers.hfngd import HFNGD as HFNGD
+from ._solvers.hfngd import SKETCH as SKETCH
+from ._solvers.hfngd import AbstractCurvature as AbstractCurvature
+from ._solvers.hfngd import AbstractPreconditionerPolicy as AbstractPreconditionerPolicy
+from ._solvers.hfngd import AbstractStepControl as AbstractStepControl
+from ._solvers.hfngd import BoldControl as BoldControl
+from ._solvers.hfngd import CautiousControl as CautiousControl
+from ._solvers.hfngd import DensePolicy as DensePolicy
+from ._solvers.hfngd import DiagonalPolicy as DiagonalPolicy
+from ._solvers.hfngd import EigenPolicy as EigenPolicy
+from ._solvers.hfngd import IdentityPolicy as IdentityPolicy
+from ._solvers.hfngd import LineSearchControl as LineSearchControl
+from ._solvers.hfngd import Model as Model
+from ._solvers.hfngd import Report as Report
+from ._solvers.hfngd import SketchPolicy as SketchPolicy
+from ._solvers.sggn.iteration import (
+    AbstractShallowIteration as AbstractShallowIteration,
+)
+from ._solvers.sggn.network import ShallowReLU as ShallowReLU
+from ._solvers.sggn.operators import (
+    LayerGaussNewtonLinearOperator as LayerGaussNewtonLinearOperator,
+)
+from ._solvers.sggn.operators import MassLinearOperator as MassLinearOperator
+from ._solvers.sggn.residuals import shallow_residuals as shallow_residuals
+from ._solvers.sggn.samples import Samples as Samples
+from ._solvers.sggn.slides import BlockGaussSeidel as BlockGaussSeidel
+from ._solvers.sggn.solver import SgGN as SgGN
+from ._solvers.sggn.swaps import NeuronSwaps as NeuronSwaps

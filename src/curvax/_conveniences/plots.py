@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import ArrayLike
 
-from .._linalg.eigen import DensityEstimate, EigenSolution
+from .._linalg.eigen.base import EigenSolution
+from .._linalg.eigen.estimates import DensityEstimate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
