@@ -176,6 +176,21 @@ def test_a_far_point_does_not_hide_the_others(dimension, distance, seed):
     assert error(solve(uniform(dimension), samples).value, samples) < goal
 
 
+@pytest.mark.parametrize("distance", [1e3, 1e5])
+@pytest.mark.parametrize("clusters", [2, 3])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_detail_within_distant_clusters_is_fitted(distance, clusters, seed):
+    rng = np.random.default_rng(seed)
+    centres = distance * rng.normal(size=(clusters, 2))
+    x = np.resize(centres, (POINTS, 2)) + rng.uniform(-0.5, 0.5, (POINTS, 2))
+    # Each of the teacher's planes cuts a cluster.
+    w, c = rng.normal(size=(4, 2)), rng.uniform(0.5, 1.5, 4) * [1, 1, -1, -1]
+    through = np.resize(centres, (4, 2)) + rng.uniform(-0.2, 0.2, (4, 2))
+    samples = cx.Samples(x, np.maximum(x @ w.T - np.sum(w * through, axis=1), 0) @ c)
+    start = cx.ShallowReLU.uniform(x.min(axis=0), x.max(axis=0), NEURONS)
+    assert error(solve(start, samples).value, samples) < 1e-14
+
+
 @both
 def test_a_point_too_far_to_resolve_is_a_stall(dimension):
     x, values = teacher(0, dimension)

@@ -21,6 +21,10 @@ from .geometry import KEEP, ORIENT, PRUNE, AbstractGeometry, Fit, Model, Part, S
 from .network import ShallowReLU
 from .samples import Samples
 
+# A plane is damped by this multiple of its curvature, which is first raised by this
+# many roundings so that it is positive.
+_STIFFNESS, _ROUNDINGS = 10, 512
+
 
 class Space(AbstractGeometry):
     frame: Frame
@@ -102,7 +106,12 @@ class Space(AbstractGeometry):
             jnp.maximum(loss - half @ half, jnp.finfo(dtype).eps * loss),
             jnp.where(model.active, coefficients**2 / spread[width:], jnp.inf),
             1 / spread[1:width],
-            (gram, gradient - cross @ change, inverse_root),
+            (
+                gram,
+                gradient - cross @ change,
+                inverse_root,
+                _metric(model.planes, gram, inverse_root @ cross.T),
+            ),
         )
 
     def move(
@@ -110,13 +119,14 @@ class Space(AbstractGeometry):
     ) -> tuple[Model, Float[Array, ""]]:
         # The unknowns are vᵢ = cᵢrᵢ, whose Gauss-Newton matrix is 𝓗 itself. Only the
         # part of vᵢ across rᵢ is damped, so the linear parameters follow freely.
-        model, (gram, gradient, _) = fit.model, fit.moments
+        model, (gram, gradient, _, metric) = fit.model, fit.moments
         width = len(model.affine)
         index = np.arange(len(gram))
         used = free | ((index == 0) | (index >= width))
-        basis = _linear_basis(model, True)
-        across = np.eye(len(gram), dtype=gram.dtype) - basis @ basis.T
-        matrix = jnp.where(used[:, None] & used[None], gram, 0) + damping * across
+        owners = np.eye(len(metric), dtype=gram.dtype)[:, None, :, None]
+        springs = (owners * metric[:, :, None]).reshape(model.planes.size, -1)
+        matrix = jnp.where(used[:, None] & used[None], gram, 0)
+        matrix += damping * jnp.pad(springs, (width, 0))
         gradient = jnp.where(used, gradient, 0)
         step = _solve(matrix, gradient)
         change = step[width:].reshape(-1, width)
@@ -146,7 +156,7 @@ class Space(AbstractGeometry):
 
     def prune(self, fit: Fit, excess: Int[Array, ""], thin: Bool[Array, ""]) -> Model:
         del thin
-        model, (_, _, inverse_root) = fit.model, fit.moments
+        model, (_, _, inverse_root, _) = fit.model, fit.moments
         width = len(model.affine)
 
         # Optimal brain surgeon: each removal is a rank-one change of the inverse of the
@@ -190,9 +200,28 @@ class Space(AbstractGeometry):
         return jnp.concatenate([y, layer, errors[None]])
 
 
-def _linear_basis(
-    model: Model, free: Bool[Array, ""] | bool
-) -> Float[Array, "rows linear"]:
+def _metric(
+    planes: Float[Array, "slots width"],
+    gram: Float[Array, "rows rows"],
+    absorbed: Float[Array, "linear rows"],
+) -> Float[Array, "slots width width"]:
+    """Marquardt's scaling for each plane: its block of 𝓗, less what a refit absorbs.
+
+    Turning a plane about a small cluster changes little that a refit cannot undo far
+    away, so a damping that is alike in all directions would forbid it.
+    """
+    slots, width = planes.shape
+    own = gram[width:, width:].reshape(slots, width, slots, width)
+    absorbed = absorbed[:, width:].reshape(-1, slots, width)
+    blocks = jnp.einsum("iaib->iab", own)
+    blocks -= jnp.einsum("kia,kib->iab", absorbed, absorbed)
+    identity = jnp.eye(width, dtype=gram.dtype)[None]
+    blocks += _ROUNDINGS * float(jnp.finfo(gram.dtype).eps) * identity
+    across = identity - planes[:, :, None] * planes[:, None]
+    return _STIFFNESS * across @ blocks @ across
+
+
+def _linear_basis(model: Model, free: Bool[Array, ""]) -> Float[Array, "rows linear"]:
     """The constant, the linear term and the neurons, as columns over y and the Hᵢ·y."""
     slots, width = model.planes.shape
     rows, columns = np.ogrid[: (slots + 1) * width, : width + slots]
