@@ -36,21 +36,23 @@ from ._operators.low_rank import (
     TruncatedEigenLinearOperator as TruncatedEigenLinearOperator,
 )
 from ._operators.woodbury import WoodburyLinearOperator as WoodburyLinearOperator
-from ._solvers.hfngd import HFNGD as HFNGD
-from ._solvers.hfngd import SKETCH as SKETCH
-from ._solvers.hfngd import AbstractCurvature as AbstractCurvature
-from ._solvers.hfngd import AbstractPreconditionerPolicy as AbstractPreconditionerPolicy
-from ._solvers.hfngd import AbstractStepControl as AbstractStepControl
-from ._solvers.hfngd import BoldControl as BoldControl
-from ._solvers.hfngd import CautiousControl as CautiousControl
-from ._solvers.hfngd import DensePolicy as DensePolicy
-from ._solvers.hfngd import DiagonalPolicy as DiagonalPolicy
-from ._solvers.hfngd import EigenPolicy as EigenPolicy
-from ._solvers.hfngd import IdentityPolicy as IdentityPolicy
-from ._solvers.hfngd import LineSearchControl as LineSearchControl
-from ._solvers.hfngd import Model as Model
-from ._solvers.hfngd import Report as Report
-from ._solvers.hfngd import SketchPolicy as SketchPolicy
+from ._solvers.hfngd.controls.bold import BoldControl as BoldControl
+from ._solvers.hfngd.controls.cautious import CautiousControl as CautiousControl
+from ._solvers.hfngd.controls.line_search import LineSearchControl as LineSearchControl
+from ._solvers.hfngd.model import Model as Model
+from ._solvers.hfngd.parts import SKETCH as SKETCH
+from ._solvers.hfngd.parts import AbstractCurvature as AbstractCurvature
+from ._solvers.hfngd.parts import (
+    AbstractPreconditionerPolicy as AbstractPreconditionerPolicy,
+)
+from ._solvers.hfngd.parts import AbstractStepControl as AbstractStepControl
+from ._solvers.hfngd.parts import Report as Report
+from ._solvers.hfngd.policies.dense import DensePolicy as DensePolicy
+from ._solvers.hfngd.policies.diagonal import DiagonalPolicy as DiagonalPolicy
+from ._solvers.hfngd.policies.diagonal import IdentityPolicy as IdentityPolicy
+from ._solvers.hfngd.policies.eigen import EigenPolicy as EigenPolicy
+from ._solvers.hfngd.policies.sketch import SketchPolicy as SketchPolicy
+from ._solvers.hfngd.solver import HFNGD as HFNGD
 from ._solvers.sggn.iteration import (
     AbstractShallowIteration as AbstractShallowIteration,
 )

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, PyTree
 
 Structure = PyTree[jax.ShapeDtypeStruct]
+_Tree = TypeVar("_Tree")
 
 
 def structure_of(tree: PyTree) -> Structure:
@@ -26,6 +29,17 @@ def dtype_of(structure: Structure) -> jnp.dtype:
     """The widest dtype among the leaves, which the flat vector takes."""
     dtypes = (jnp.dtype(leaf.dtype) for leaf in jax.tree.leaves(structure))
     return max(dtypes, key=lambda dtype: dtype.itemsize)
+
+
+def precision(structure: Structure) -> float:
+    """The rounding unit of the narrowest leaf."""
+    return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(structure))
+
+
+def detached(tree: _Tree) -> _Tree:
+    """`tree`, with no derivative flowing through its arrays."""
+    arrays, rest = eqx.partition(tree, eqx.is_inexact_array)
+    return eqx.combine(jax.lax.stop_gradient(arrays), rest)
 
 
 def ravel(tree: PyTree[Array]) -> Float[Array, " n"]:

@@ -10,7 +10,7 @@ import optimistix as optx
 from jaxtyping import Array, Bool, Float, PyTree
 
 from .._devices import Devices
-from .._solvers.hfngd import HFNGD
+from .._solvers.hfngd.solver import HFNGD
 from .._trees import dtype_of, norm, ravel
 
 Solver = optx.AbstractLeastSquaresSolver | optx.AbstractMinimiser

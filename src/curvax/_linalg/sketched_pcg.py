@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg as jsl
 import lineax as lx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from .._checks import check_count, check_fits, check_real_operator, check_tolerances
-from .._devices import Devices, default_memory, one_at_a_time
+from .._devices import Devices, default_memory
+from .._lapack import cho_solve
 from .._trees import (
     binary_scale,
     column_norms,
@@ -24,7 +24,7 @@ from .._trees import (
 )
 from .pcg import AbstractCGSolver, Vector, conjugate_gradients
 from .sketch.cost import affordable_rank, sketch_entries
-from .sketch.kernel import lower_kernel, shifted_cholesky
+from .sketch.kernel import fill_of, lower_kernel, shifted_cholesky
 from .sketch.plan import make_plan
 from .sketch.sketch import draw
 
@@ -112,7 +112,8 @@ class SketchedPCG(AbstractCGSolver[_State]):
 
         def raise_shift(carry: tuple) -> tuple:
             shift = 8 * carry[0]
-            return shift, *one_at_a_time(shifted_cholesky)(kernel, shift, sketch.signs)
+            lower, probed = shifted_cholesky(kernel, shift)
+            return shift, lower, fill_of(probed, shift)
 
         start = jnp.asarray(1 / 8, dtype), kernel, jnp.ones((), dtype)
         _, lower, _ = jax.lax.while_loop(crowded, raise_shift, start)
@@ -128,7 +129,7 @@ class SketchedPCG(AbstractCGSolver[_State]):
         max_steps = self._step_cap(len(scale))
 
         def precondition(v: Vector) -> Vector:
-            weights = _solve_kernel(state.lower, state.rows @ (scale * v))
+            weights = cho_solve(state.lower, state.rows @ (scale * v))
             return v - scale * (weights @ state.rows)
 
         def refine(now: _Round) -> _Round:
@@ -173,11 +174,6 @@ class SketchedPCG(AbstractCGSolver[_State]):
         self, state: _State, options: dict[str, Any]
     ) -> tuple[_State, dict[str, Any]]:
         return dataclasses.replace(state, wide=not state.wide), options
-
-
-@one_at_a_time
-def _solve_kernel(lower: Float[Array, "k k"], v: Float[Array, " k"]) -> Array:
-    return jsl.cho_solve((lower, True), v)
 
 
 def _without_damping(

@@ -21,12 +21,6 @@ from .._trees import dtype_of, ravel
 _Tree = TypeVar("_Tree")
 
 
-def detached(tree: _Tree) -> _Tree:
-    """`tree`, with no derivative flowing through its arrays."""
-    arrays, rest = eqx.partition(tree, eqx.is_inexact_array)
-    return eqx.combine(jax.lax.stop_gradient(arrays), rest)
-
-
 @eqx.filter_custom_jvp
 def as_minimum(y: PyTree[Array], fn: Callable, args: Any) -> PyTree[Array]:
     """`y`, with the derivative of a stationary point of ½‖fn(y, args)[0]‖².
@@ -72,6 +66,5 @@ def _call_derivative(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
     value, slopes = as_value_of(*primals), None
     if jax.tree.leaves(tangents[1:]):
         _, slopes = eqx.filter_jvp(operator.call, primals[1:], tangents[1:])
-    return value, slopes if jax.tree.leaves(slopes) else jax.tree.map(
-        lambda _: None, value
-    )
+    none = jax.tree.map(lambda _: None, value)
+    return value, slopes if jax.tree.leaves(slopes) else none

@@ -17,7 +17,7 @@ from ..._checks import (
     check_tolerances,
     real_arrays,
 )
-from ..._trees import dtype_of, flat_mv, norm, ravel, unravel
+from ..._trees import detached, dtype_of, flat_mv, norm, precision, ravel, unravel
 from .derivative import with_derivatives
 from .ritz import leading_eigh
 
@@ -103,18 +103,6 @@ def checked_symmetric(operator: lx.AbstractLinearOperator) -> lx.AbstractLinearO
     return lx.linearise(operator)
 
 
-def precision(operator: lx.AbstractLinearOperator) -> float:
-    """The rounding unit of the operator's narrowest leaf."""
-    leaves = jax.tree.leaves(operator.in_structure())
-    return max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
-
-
-def frozen(tree: PyTree) -> PyTree:
-    """`stop_gradient` for a pytree that may have leaves that are not arrays."""
-    arrays, rest = eqx.partition(tree, eqx.is_array)
-    return eqx.combine(jax.lax.stop_gradient(arrays), rest)
-
-
 def nothing_hidden(
     values: Float[Array, " m"], residual_norms: Float[Array, " m"], k: int, n: int
 ) -> Bool[Array, ""]:
@@ -156,7 +144,7 @@ class AbstractEigensolver(eqx.Module):
         """Run on an operator that is larger than the basis."""
 
     def _tolerance(self, operator: lx.AbstractLinearOperator) -> Tolerance:
-        eps = precision(operator)
+        eps = precision(operator.in_structure())
         rtol = eps ** (2 / 3) if self.rtol is None else self.rtol
         return Tolerance(rtol, self.atol, eps)
 
@@ -198,7 +186,7 @@ class AbstractEigensolver(eqx.Module):
                 lambda x: jax.ShapeDtypeStruct((*x.shape, k), x.dtype), structure
             )
             check_shapes(start, columns, "`start`")
-        fixed, start = frozen((operator, start))
+        fixed, start = detached((operator, start))
         if self._basis_size(k) >= n:
             pairs = _dense(fixed, k)
         else:

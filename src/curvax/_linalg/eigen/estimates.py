@@ -9,8 +9,8 @@ import lineax as lx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ..._checks import check_count, check_fits, checked_damping, error_if, real_arrays
-from ..._trees import dtype_of, flat_mv, unravel
-from .base import EIGH_COPIES, checked_symmetric, precision
+from ..._trees import dtype_of, flat_mv, precision, unravel
+from .base import EIGH_COPIES, checked_symmetric
 from .quadrature import Function, Probes, lanczos_runs, mean_and_error, trace_of
 
 _KEY_ENTRIES = 4  # A probe's two keys.
@@ -185,7 +185,9 @@ def _entries(
         return (plain.sum(), controlled.sum()) if summed else (plain, controlled)
 
     value, error = mean_and_error(*probes.map(operator, sample), together=True)
-    error += 4 * precision(operator) * jnp.abs(jax.lax.stop_gradient(value))
+    error += (
+        4 * precision(operator.in_structure()) * jnp.abs(jax.lax.stop_gradient(value))
+    )
     if not summed:
         value, error = (unravel(operator.in_structure(), x) for x in (value, error))
     return Estimate(value, error, probes.steps + probes.count)
@@ -229,7 +231,9 @@ def _positive_trace(
 ) -> tuple[Estimate, Array]:
     runs = lanczos_runs(operator, probes, positive=True)
     nodes = runs.gauss.nodes
-    indefinite = jnp.min(nodes) < -1000 * precision(operator) * jnp.max(nodes)
+    indefinite = jnp.min(nodes) < -1000 * precision(operator.in_structure()) * jnp.max(
+        nodes
+    )
     value, error = trace_of(f, damping, operator, probes, runs)
     return Estimate(value, error, (probes.count + 1) * probes.steps), indefinite
 
@@ -249,7 +253,7 @@ def _density(
     runs = lanczos_runs(operator, probes, positive=False)
     lower, upper = jnp.min(runs.gauss.nodes), jnp.max(runs.gauss.nodes)
     if width is None:
-        least = precision(operator) ** 0.5 * jnp.abs(upper)
+        least = precision(operator.in_structure()) ** 0.5 * jnp.abs(upper)
         width = jnp.maximum(1.5 * (upper - lower) / probes.steps, least)
         width = jnp.where(width == 0, 1, width)
     if points is None:

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from ..._trees import column_norms, dtype_of, flat_mv
-from .base import frozen, precision
+from ..._trees import column_norms, detached, dtype_of, flat_mv, precision
 from .derivative import product_tangent
 from .recurrence import single_run, tridiagonalise
 from .ritz import leading_eigh
@@ -42,7 +41,7 @@ class Probes(eqx.Module):
         dtype, n = dtype_of(operator.in_structure()), operator.in_size()
         first, second = self._keys()[0]
         start = jax.random.uniform(first, (n,), dtype, -1, 1)
-        mv = flat_mv(frozen(operator))
+        mv = flat_mv(detached(operator))
         return single_run(mv, start, self.steps, self.steps, second)
 
     def _keys(self) -> PRNGKeyArray:
@@ -80,7 +79,7 @@ def lanczos_runs(
     zero. The two bracket zᵀf(A)z if the derivatives of f alternate in sign. Otherwise
     it is the Gauss rule of a quarter fewer steps.
     """
-    mv, m, n = flat_mv(frozen(operator)), probes.steps, operator.in_size()
+    mv, m, n = flat_mv(detached(operator)), probes.steps, operator.in_size()
     values, rows = probes.pilot(operator)
 
     def rule(nodes: Array, rotation: Array) -> Rule:
@@ -91,7 +90,10 @@ def lanczos_runs(
         nodes, rotation = leading_eigh(lower, m)
         if positive:
             # One more row, chosen to put an eigenvalue just below the spectrum.
-            node = jnp.minimum(nodes[-1], 0) - 4 * precision(operator) * nodes[0]
+            node = (
+                jnp.minimum(nodes[-1], 0)
+                - 4 * precision(operator.in_structure()) * nodes[0]
+            )
             reach = coupling * rotation[:, -1]
             corner = node + reach @ jnp.where(reach == 0, 0, reach / (nodes - node))
             extended = jnp.pad(lower, (0, 1)).at[m, m - 1].set(coupling)
@@ -142,7 +144,7 @@ def trace_of(
     control = jnp.tensordot(runs.overlaps - 1, heights - heights[-1:], 1)
     value, error = mean_and_error(samples, samples - control, together=False)
 
-    rounding = 4 * precision(operator) * jnp.max(jnp.abs(runs.values))
+    rounding = 4 * precision(operator.in_structure()) * jnp.max(jnp.abs(runs.values))
     gauss, other = (r._replace(nodes=r.nodes + rounding) for r in runs[2:])
     error += jnp.mean(jnp.abs(each(gauss) - each(other)), axis=0)
     error += jnp.mean(jnp.abs(each(gauss) - samples), axis=0)

@@ -5,8 +5,10 @@ import bisect
 from .plan import Plan
 
 LEAST_RANK = 8
+# Training starts on a folded copy of Y, with between this many rows and twice that.
+_FEW_ROWS = 256
 # Numbers held at once by a chunk of buckets, and by a block of Y's columns.
-CHUNK_ENTRIES, BLOCK_ENTRIES = 2**22, 2**23
+CHUNK_ENTRIES, BLOCK_ENTRIES = 2**22, 2**21
 # A sketch may cost this many reverse passes, or this much work if that is more.
 _MAX_PASSES, _FREE_WORK = 256, 10**9
 
@@ -18,6 +20,12 @@ def chunk_size(plan: Plan, buckets: int) -> int:
     return -(-buckets // count)
 
 
+def nested_ranks(top: int) -> tuple[int, ...]:
+    """The ranks that a step may use, each twice the one before, up to about `top`."""
+    levels = max(1, (top // _FEW_ROWS).bit_length())
+    return tuple(top >> (levels - 1) << level for level in range(levels))
+
+
 def sketch_entries(plan: Plan, rank: int, devices: int = 1) -> int:
     """The numbers that each device holds to draw a sketch and factor its kernel."""
     passes = plan.passes(rank)
@@ -25,8 +33,8 @@ def sketch_entries(plan: Plan, rank: int, devices: int = 1) -> int:
     chunk = chunk_size(plan, buckets) * plan.bucket_entries(buckets)
     drawing = plan.shared_entries() // devices + chunk + 3 * passes * plan.residuals
     factoring = 2 * min(rows, BLOCK_ENTRIES) + 6 * rank**2
-    # The norms of the columns come from Y folded to under 256 rows.
-    factoring += min(rank // 2, 256) * plan.unknowns // devices
+    lowest, *higher = nested_ranks(rank)
+    factoring += lowest * plan.unknowns // devices if higher else 0
     # Evening out the devices' shares of Y copies them.
     return rows * (1 if devices == 1 else 2) + drawing + factoring
 

@@ -5,16 +5,17 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
+import numpy as np
 from jaxtyping import Array, Float
 
-from ..._devices import Devices
+from ..._devices import Devices, one_at_a_time
 from .cost import BLOCK_ENTRIES
 
 # Rows in a block of YYᵀ. Only the blocks of one triangle are multiplied.
 _BLOCK = 256
 
 
-def folded(rows: Float[Array, "top n"], rank: int) -> Float[Array, "k n"]:
+def folded(rows: Float[Array, "top ..."], rank: int) -> Float[Array, "k ..."]:
     """Rows `rank` apart added together, which is again a sketch."""
     parts = jnp.split(rows, len(rows) // rank)
     return sum(parts[1:], parts[0])
@@ -70,17 +71,22 @@ def _sum_over_blocks(
     )
 
 
+@one_at_a_time
 def shifted_cholesky(
-    kernel: Float[Array, "k k"], shift: Float[Array, ""], signs: Float[Array, "..."]
-) -> tuple[Float[Array, "k k"], Float[Array, ""]]:
-    """The lower factor of YYᵀ + shift·I, and the sketch's *fill* at that shift.
+    kernel: Float[Array, "k k"], shift: Float[Array, ""]
+) -> tuple[Float[Array, "k k"], Float[Array, " k"]]:
+    """The lower factor L of YYᵀ + shift·I, and L⁻¹ times a probe for `fill_of`."""
+    shifted = kernel + shift * jnp.eye(len(kernel), dtype=kernel.dtype)
+    lower = jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
+    # The signs of Y's rows are random, so the probe's need not be.
+    probe = np.resize(np.array([1, -1], kernel.dtype), len(kernel))
+    return lower, jsl.solve_triangular(lower, probe, lower=True)
 
-    The fill is tr YYᵀ(YYᵀ + shift·I)⁻¹ / k, estimated with random `signs` as a probe.
+
+def fill_of(probed: Float[Array, " k"], shift: Float[Array, ""]) -> Float[Array, ""]:
+    """An estimate of the sketch's *fill*, tr YYᵀ(YYᵀ + shift·I)⁻¹ / k.
+
     Near one, the sketch has too few rows to resolve so small a shift. It is NaN
     where rounding in YYᵀ has outweighed the shift.
     """
-    shifted = kernel + shift * jnp.eye(len(kernel), dtype=kernel.dtype)
-    lower = jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
-    probe = jnp.resize(jnp.sign(signs.ravel()), kernel.shape[:1]).astype(kernel.dtype)
-    image = jsl.solve_triangular(lower, probe, lower=True)
-    return lower, jnp.clip(1 - shift * jnp.mean(image**2), 0, 0.999)
+    return jnp.clip(1 - shift * jnp.mean(probed**2), 0, 0.999)

@@ -52,9 +52,9 @@ class Plan(NamedTuple):
     def _contractions(self) -> list[Contraction]:
         return [sum_ for _, sum_ in self.repeated if sum_ is not None]
 
-    def summed_points(self) -> list[Labels]:
-        """For each contraction, the point at each place along its axis."""
-        return [self.point_of[sum_.labels] for sum_ in self._contractions()]
+    def summed_labels(self) -> list[Labels]:
+        """For each contraction, the label at each place along its axis."""
+        return [sum_.labels for sum_ in self._contractions()]
 
     def pass_work(self) -> int:
         """The work of one plain reverse pass."""

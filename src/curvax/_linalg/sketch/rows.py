@@ -46,10 +46,13 @@ def _by_point(op: Operation, sum_: Contraction, arrays: list[Array]) -> list[Arr
 
 
 def _contract(operands: list[Array], places: Int[Array, " width"]) -> Array | _Outer:
-    taken = [
-        x.at[places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        for x in operands
-    ]
+    def take(x: Array) -> Array:
+        # XLA would copy an array of more than two axes before it gathers from it.
+        rows = x.reshape(len(x), -1).at[places]
+        rows = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return rows.reshape(-1, *x.shape[1:])
+
+    taken = [*map(take, operands)]
     if len(taken) == 1:
         return jnp.sum(taken[0], axis=0)
     return _Outer(
@@ -81,21 +84,23 @@ def row_function(
 
     for op in plan.shared:
         shared.update(zip(op.outputs, op(*map(read_shared, op.inputs)), strict=True))
-    tables = iter(deal.tables)
-    sums = {
-        op.outputs[0]: (_by_point(op, s, [*map(read_shared, op.inputs)]), next(tables))
-        for op, s in plan.repeated
-        if s is not None
+    summed = {
+        op.outputs[0]: _by_point(op, sum_, [*map(read_shared, op.inputs)])
+        for op, sum_ in plan.repeated
+        if sum_ is not None
     }
+    # Behind the barrier, XLA's slow constant folder leaves the gathers alone.
+    bucket_of, tables = jax.lax.optimization_barrier(deal)
 
     def row(bucket: Int[Array, ""]) -> Float[Array, " n"]:
         own: dict[Value, Array | _Outer] = {}
+        places = {name: table[bucket] for name, table in tables.items()}
 
         def read(value: Value) -> Array:
             if value.constant is not None:
                 return value.constant
             if value in shared:
-                mine = deal.bucket_of[plan.labels[value]] == bucket
+                mine = bucket_of[plan.labels[value]] == bucket
                 return jnp.where(mine, shared[value], jnp.zeros((), value.dtype))
             if isinstance(x := own[value], _Outer):
                 x = own[value] = (x.left.mT @ x.right).reshape(value.shape)
@@ -103,8 +108,8 @@ def row_function(
 
         for op, contraction in plan.repeated:
             if contraction is not None:
-                operands, table = sums[op.outputs[0]]
-                outputs = [_contract(operands, table[bucket])]
+                mine = places[contraction.labels.tobytes()]
+                outputs = [_contract(summed[op.outputs[0]], mine)]
             elif outer := _combine(op, [own.get(value) for value in op.inputs]):
                 outputs = [outer]
             else:

@@ -4,7 +4,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from ..._checks import (
     check_count,
@@ -15,9 +16,12 @@ from ..._checks import (
 from ..._devices import Devices
 from ..._operators.low_rank import GramLinearOperator
 from ..._trees import Structure, dtype_of, ravel, structure_of, unravel
-from .dealing import Deck
+from .dealing import deal, place_in_group
 from .plan import Plan, make_plan
 from .rows import over_chunks, row_function
+
+# Passes take turns among this many deals, which are constants of the program.
+_MAX_DEALS = 8
 
 
 class RowSketch(GramLinearOperator):
@@ -52,8 +56,8 @@ class RowSketch(GramLinearOperator):
         """S·residual."""
         flat = ravel(residual).astype(self.signs.dtype)
         check_shapes(flat, structure_of(self.signs[0]), "the flattened residual")
-        terms = self.signs * flat[None]
-        return jnp.zeros(len(self.factor), terms.dtype).at[self.buckets].add(terms)
+        rows = jnp.zeros(len(self.factor), flat.dtype).at[self.buckets]
+        return rows.add(self.signs * flat[None], wrap_negative_indices=False)
 
 
 @eqx.filter_jit
@@ -73,7 +77,7 @@ def row_sketch(
 
     - `jacobian`: any real lineax operator that has a transpose.
     - `rank`: the number of rows.
-    - `key`: the source of S.
+    - `key`: the source of the signs.
     - `memory`: the bytes that Y and S may take. Larger ones are refused. The default
         is that of `HFNGD`.
     """
@@ -92,32 +96,45 @@ def row_sketch(
     return draw(plan, jacobian.in_structure(), rank, key)
 
 
+def _coins(key: PRNGKeyArray, shape: tuple[int, int]) -> Bool[Array, "passes m"]:
+    """Fair coins from a hash of the key and the place, which compiles as one kernel."""
+    bits = jnp.zeros(shape, jnp.uint32)
+    places = (jax.lax.broadcasted_iota(bits.dtype, shape, axis) for axis in (0, 1))
+    first, *rest = jax.random.key_data(key)
+    for word in (first, *places, *rest):
+        bits += word
+        for odd in map(np.uint32, (0x7FEB352D, 0x846CA68B)):
+            bits = (bits ^ bits >> 16) * odd
+    return bits >> 31 == 1
+
+
 def draw(plan: Plan, unknowns: Structure, rank: int, key: PRNGKeyArray) -> RowSketch:
     """The sketch of that plan, with its columns divided among the devices."""
-    deck, residuals = Deck(plan), plan.program.input_structure()
+    residuals = plan.program.input_structure()
     devices, passes = Devices(plan.program.constants()), plan.passes(rank)
-    buckets = rank // passes
+    buckets, seeds = rank // passes, range(min(passes, _MAX_DEALS))
+    deals = (deal(plan, buckets, seed) for seed in seeds)
+    deals = jax.tree.map(lambda *xs: jnp.asarray(np.stack(xs)), *deals)
 
-    def add_pass(factor: Array, drawn: tuple[Array, Array]) -> tuple[Array, tuple]:
-        first, bits = drawn
-        size = jnp.asarray(passes**-0.5, dtype_of(residuals))
-        bits = devices.replicate(bits)
-        signs = devices.replicate(jnp.where(bits & 1 == 1, size, -size))
-        deal = devices.replicate(deck.deal(bits[: len(deck.points)] >> 1, buckets))
-        row = row_function(plan, unravel(residuals, signs), deal)
+    def add_pass(factor: Array, drawn: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, signs = drawn
+        dealt = devices.replicate(jax.tree.map(lambda x: x[index % len(seeds)], deals))
+        row = row_function(plan, unravel(residuals, devices.replicate(signs)), dealt)
 
         def write(factor: Array, chunk: Array, rows: Array) -> Array:
-            rows, place = devices.split(rows, 1), first + chunk[0]
+            rows, place = devices.split(rows, 1), index * buckets + chunk[0]
             factor = jax.lax.dynamic_update_slice_in_dim(factor, rows, place, 0)
             return devices.split(factor, 1)
 
         factor = over_chunks(write, factor, row, plan, buckets)
-        return factor, (signs, first + deal.bucket_of[:-1])
+        return factor, index * buckets + dealt.bucket_of[:-1]
 
+    size = jnp.asarray(passes**-0.5, dtype_of(residuals))
+    heads = devices.replicate(_coins(key, (passes, plan.residuals)))
+    signs = devices.replicate(jnp.where(heads, size, -size))
     factor = devices.split(jnp.zeros((rank, plan.unknowns), dtype_of(unknowns)), 1)
-    firsts = buckets * jnp.arange(passes, dtype=jnp.int32)
-    bits = jax.random.bits(key, (passes, plan.residuals), jnp.uint32)
-    factor, (signs, bucket_of) = jax.lax.scan(add_pass, factor, (firsts, bits))
+    indices = np.arange(passes, dtype=np.int32)
+    factor, bucket_of = jax.lax.scan(add_pass, factor, (indices, signs))
     return RowSketch(factor, unknowns, signs, bucket_of, plan.kind())
 
 
@@ -130,14 +147,14 @@ def gram_diagonal(jacobian: lx.AbstractLinearOperator) -> PyTree[Array]:
     check_real_operator(jacobian, "jacobian")
     residuals = jacobian.out_structure()
     plan = make_plan(jacobian.T.mv, residuals)
-    deck = Deck(plan)
-    count, place = len(deck.points), deck.place_in_point()
-    deal = deck.deal(jnp.zeros(count, jnp.uint32), count)
+    place = place_in_group(plan.point_of[:-1])
+    count = int(np.sum(place == 0))
+    dealt = deal(plan, count)
 
     def add_pass(index: Array, total: Float[Array, " n"]) -> Float[Array, " n"]:
         # With one residual of one point in each bucket, the rows are those of J.
         chosen = (jnp.asarray(place, index.dtype) == index).astype(dtype_of(residuals))
-        row = row_function(plan, jax.tree.leaves(unravel(residuals, chosen)), deal)
+        row = row_function(plan, jax.tree.leaves(unravel(residuals, chosen)), dealt)
 
         def add(carry: tuple, chunk: Array, rows: Array) -> tuple[Array, Array]:
             total, done = carry

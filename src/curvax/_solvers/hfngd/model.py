@@ -4,13 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from ..._devices import Devices
 from ..._operators.jacobian import linearise
-from ..._trees import Structure, dtype_of, norm, ravel, size_of, structure_of, unravel
+from ..._trees import (
+    Structure,
+    dtype_of,
+    norm,
+    precision,
+    ravel,
+    size_of,
+    structure_of,
+    unravel,
+)
 from .footprint import working_bytes
 
 Scalar = Float[Array, ""]
@@ -45,8 +53,7 @@ class Model:
         self.residual: Residuals = self._flat(self.linear.value)
         self.size: Scalar = norm(self.residual)
         self.unit: Scalar = jnp.where(self.size > 0, self.size, 1)
-        leaves = jax.tree.leaves((y, self.outputs))
-        self.eps = max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
+        self.eps = precision((y, self.outputs))
 
     def _flat(self, tree: PyTree[Array]) -> Array:
         return self.devices.replicate(ravel(tree).astype(self.shape.dtype))

@@ -61,8 +61,9 @@ class AbstractCurvature(abc.ABC):
 
     **Attributes:** `columns`, the norms of the unscaled Jacobian's columns; `scale`,
     D; `rounding`, about how far rounding moves the residual, relative to its norm;
-    `floor`, the least useful damping when G has unit trace; `rank`; `products`, the
-    Gauss-Newton products spent on building it; and `kind`.
+    `noise`, the least gain that can be told from that; `floor`, the least useful
+    damping when G has unit trace; `rank`; `products`, the Gauss-Newton products spent
+    on building it; and `kind`.
     """
 
     def __init__(self, model: Model, columns: Unknowns, prepare: Prepare):
@@ -70,6 +71,7 @@ class AbstractCurvature(abc.ABC):
         self.scale, self.first_damping = prepare(columns)
         moved = jnp.linalg.norm(columns * model.y / model.unit)
         self.rounding: Scalar = model.eps * (1 + jnp.minimum(moved, model.eps**-2))
+        self.noise: Scalar = 4 * self.rounding
         self.floor: float = model.eps / 4
         self.rank: Count = jnp.int32(0)
         self.products: Count = jnp.int32(0)
@@ -103,7 +105,7 @@ class AbstractCurvature(abc.ABC):
 
         The residual is measured in the preconditioner's norm, unless `euclidean`.
         """
-        size = norm(b)
+        size = self.model.size if b is self.model.residual else norm(b)
         gradient = self.scale * self.model.pull(b / jnp.where(size > 0, size, 1))
         unit = binary_scale(gradient)
         rhs = -gradient / unit

@@ -12,8 +12,8 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..._checks import check_count, check_tolerances, finite_residual, real_arrays
 from ..._devices import Devices, default_memory
-from ..._trees import dtype_of, ravel, size_of, structure_of, unravel
-from ..adjoint import as_minimum, as_value_of, detached, loss_of
+from ..._trees import detached, dtype_of, ravel, size_of, structure_of, unravel
+from ..adjoint import as_minimum, as_value_of, loss_of
 from .budget import check_step_fits, spare_entries
 from .controls.bold import BoldControl
 from .controls.cautious import CautiousControl
@@ -166,15 +166,11 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
             "sketch": SKETCH.none,
         }
         flat = ravel(y)
+        # The default may turn out to be `DensePolicy`, which takes any state.
+        parts = (self.policy or SketchPolicy()), self._control(shape)
+        policy, control = (part.init(shape) for part in parts)
         state = HFNGDState(
-            flat,
-            stats,
-            zero,
-            (self.policy or SketchPolicy()).init(
-                shape
-            ),  # `DensePolicy` takes any state.
-            self._control(shape).init(shape),
-            start_watch(detached(flat)),
+            flat, stats, zero, policy, control, start_watch(detached(flat))
         )
         # Result codes hold NumPy arrays, which jit would tell from a step's output.
         return Devices((residual, args, y)).replicate(jax.tree.map(jnp.asarray, state))
@@ -265,17 +261,23 @@ def _aux_of(fn: Callable, y: PyTree[Array], args: PyTree) -> Any:
     return fn(y, args)[1]
 
 
+def _step_key(key: PRNGKeyArray | None, step: Count) -> PRNGKeyArray:
+    """A key of its own for each step. `fold_in` would compile a hash for it."""
+    key = jax.random.key(0) if key is None else key
+    data = jax.random.key_data(key) + step.astype(jnp.uint32)
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
+
+
 def _advance(
     solver: HFNGD, model: Model, state: HFNGDState
 ) -> tuple[Unknowns, Flag, HFNGDState]:
     """The next iterate, whether it is the best, and the state but for `best`."""
     policy, control = solver._policy(model), solver._control(model.shape)
-    key = jax.random.key(0) if solver.key is None else solver.key
     curvature, policy_state = policy.build(
         model,
         state.policy,
         lambda columns: control.prepare(model, state.control, columns),
-        jax.random.fold_in(key, state.steps),
+        _step_key(solver.key, state.steps),
     )
     # A policy that holds much has made this check already, with its own share added.
     check_step_fits(model)

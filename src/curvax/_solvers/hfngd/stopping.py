@@ -18,7 +18,7 @@ _HOPELESS_STEPS = 64
 # Steps in which the loss must halve for training to go on below the residual tolerance.
 _PATIENCE = 20
 # The same once the residual is this many times below it.
-_SHORT_PATIENCE, _FAR_BELOW = 7, 10
+_SHORT_PATIENCE, _FAR_BELOW = 10, 10
 # A *fall* takes the loss to this share of what it was after the last fall.
 _FALL = 0.95
 # The factor by which an unknown that runs off grows between two falls.
@@ -117,7 +117,7 @@ def _survey(
     rtol: Scalar,
 ) -> _Survey:
     model = curvature.model
-    scale, columns, noise = curvature.scale, curvature.columns, 4 * curvature.rounding
+    scale, columns, noise = curvature.scale, curvature.columns, curvature.noise
     former, scaled = jnp.maximum(sizes.columns, columns), scale * columns
     x, gradient = report.solve.x / model.unit, jnp.abs(report.solve.gradient)
     y, start, then = jnp.abs(model.y), jnp.abs(start), sizes.fallen_columns
@@ -160,7 +160,7 @@ class _Step:
     ):
         self.model, self.curvature, self.report = model, curvature, report
         self.rtol = jnp.maximum(jnp.asarray(rtol, model.y.dtype), 4 * model.eps)
-        self.noise = 4 * curvature.rounding
+        self.noise = curvature.noise
         self.survey = survey = _survey(start, sizes, curvature, report, self.rtol)
         solve = report.solve
         self.futile = solve.gain <= self.noise  # It promises no measurable gain.
@@ -231,10 +231,8 @@ def observe(
     # Without the barrier, each reader of a tally would apply the whole rule again.
     packed = Packed(_Tallies(search, slow_steps, done, result))
     packed = jax.lax.optimization_barrier(packed)
-    watch, retry = (
-        Watch(watch.start, packed, Packed(sizes)),
-        packed.unpack().search.is_fresh,
-    )
+    watch = Watch(watch.start, packed, Packed(sizes))
+    retry = packed.unpack().search.is_fresh
     return Verdict(watch, step.lowest, step.accepted, step.is_best, retry)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import optimistix as optx
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ..._trees import dtype_of
-from ..adjoint import as_minimum, detached
+from ..._trees import detached, dtype_of
+from ..adjoint import as_minimum
 from .frame import Frame
 from .iteration import AbstractShallowIteration
 from .network import ShallowReLU, with_dtype

@@ -19,8 +19,8 @@ from ..parts import (
 )
 from .geodesic import follow
 
-_FIRST_DAMPING = 1e-3
-_RATIO = 3.0  # Between the dampings of neighbouring trials.
+_FIRST_DAMPING = 1e-4
+_RATIO = 4.0  # Between the dampings of neighbouring trials.
 _TRIALS = 5
 _HISTORY = 5  # An exact step must beat the worst of this many losses.
 
@@ -42,7 +42,7 @@ class _Search(NamedTuple):
 class BoldControl(AbstractStepControl):
     """Long, curved steps, solved on the sketch alone for as long as that works.
 
-    A *sketched* step tries dampings upwards from a ninth of the last one, and takes
+    A *sketched* step tries dampings upwards from a quarter of the last one, and takes
     the first that lowers the loss by `gain`. Such steps gain little each, but lead
     to a better-conditioned region (the idea is from arXiv 2607.02194). When none
     passes, *exact* steps follow: they solve by PCG, and may raise the loss briefly.
@@ -57,6 +57,12 @@ class BoldControl(AbstractStepControl):
     gain: float = 0.05
     corrections: int = 6
 
+    def __check_init__(self) -> None:
+        if not 0 <= self.gain < 1:
+            raise ValueError(f"`gain` is {self.gain}. Pass a fraction in [0, 1).")
+        if not self.corrections >= 0:
+            raise ValueError(f"`corrections` is {self.corrections}. Pass a count ≥ 0.")
+
     def init(self, shape: Shape) -> _State:
         damping = jnp.asarray(_FIRST_DAMPING, shape.dtype)
         sizes = jnp.zeros(_HISTORY, shape.dtype)
@@ -65,8 +71,7 @@ class BoldControl(AbstractStepControl):
     def prepare(
         self, model: Model, state: _State, columns: Unknowns
     ) -> tuple[Unknowns, Scalar]:
-        unit = binary_scale(columns)
-        squares = (columns / unit) ** 2
+        squares = (columns / binary_scale(columns)) ** 2
         # Networks train best with a quarter of Marquardt's scaling.
         partial = (squares * reciprocal(jnp.mean(squares)) + 1e-6) ** -0.125
         scale = jnp.where(state.equilibrated, reciprocal(columns), partial)
@@ -76,12 +81,20 @@ class BoldControl(AbstractStepControl):
     def step(
         self, model: Model, curvature: AbstractCurvature, state: _State
     ) -> tuple[Report, _State]:
-        exact, noise = state.exact, 4 * curvature.rounding
+        exact, noise, blank = state.exact, curvature.noise, _blank(model)
         worst = jnp.maximum(jnp.max(state.sizes) * reciprocal(model.size), 1) ** 2
         passes = jnp.where(exact, worst + noise, 1 - self.gain)
 
         def attempt(search: _Search) -> _Search:
-            trial = self._trial(model, curvature, search.damping, exact)
+            trial = follow(
+                model,
+                curvature,
+                blank,
+                search.damping,
+                exact,
+                self.gain,
+                self.corrections,
+            )
             ratio, best = trial.loss_ratio, search.best
             better = exact | (search.trials == 0) | (ratio < best.loss_ratio)
             kept = jax.lax.cond(better, lambda: trial, lambda: best)._replace(
@@ -97,43 +110,16 @@ class BoldControl(AbstractStepControl):
             damping = jnp.where(exact, jump, _RATIO * trial.factor.shift)
             return _Search(kept, damping, search.trials + 1, (ratio < passes) | beyond)
 
-        first = jnp.where(exact, state.damping, state.damping / _RATIO**2)
+        first = jnp.where(exact, state.damping, state.damping / _RATIO)
         search = jax.lax.while_loop(
             lambda search: ~search.done & (search.trials < _TRIALS),
             attempt,
-            _Search(_blank(model), first, jnp.int32(0), jnp.array(False)),
+            _Search(blank, first, jnp.int32(0), jnp.array(False)),
         )
         report = search.best
         accepted = report.loss_ratio < jnp.where(exact, passes, 1)
         report = report._replace(accepted=accepted)
         return report, self._next(model, curvature, state, report, search.damping)
-
-    def _trial(
-        self, model: Model, curvature: AbstractCurvature, damping: Scalar, exact: Flag
-    ) -> Report:
-        factor = curvature.factor(damping)
-
-        def sketched() -> Solve:
-            x, steps = curvature.estimate(factor, model.residual)
-            return _blank(model).solve._replace(x=x, steps=steps)
-
-        solve = jax.lax.cond(
-            exact, lambda: curvature.solve(factor, model.residual), sketched
-        )
-        goal = 1 - jnp.where(exact, 0.8 * solve.gain, self.gain)
-        stiff = jnp.where(exact, factor.effective_damping, factor.shift)
-        x, ratio, steps = follow(
-            model, curvature, factor, solve.x, goal, stiff, self.corrections
-        )
-        return _blank(model)._replace(
-            step=curvature.scale * x,
-            loss_ratio=ratio,
-            factor=factor._replace(data=None),
-            solve=solve,
-            exact=exact,
-            cg_steps=solve.steps + steps,
-            products=solve.steps + steps,
-        )
 
     def _next(
         self,
@@ -145,14 +131,10 @@ class BoldControl(AbstractStepControl):
     ) -> _State:
         factor, gain, ratio = report.factor, report.solve.gain, report.loss_ratio
         agreement = (1 - ratio) * reciprocal(gain)
-        relief = jnp.select(
-            [
-                gain < 4 * curvature.rounding,
-                *(agreement > x for x in (0.75, 0.25, 0)),
-            ],
-            [jnp.asarray(x, gain.dtype) for x in (1e-3, 1 / 3, 3**-0.5, 1)],
-            jnp.asarray(2, gain.dtype),
-        )
+        relief = jnp.full_like(gain, 2)
+        for least, value in (0, 1), (0.25, 3**-0.5), (0.75, 1 / 3):
+            relief = jnp.where(agreement > least, value, relief)
+        relief = jnp.where(gain < curvature.noise, 1e-3, relief)
         after_exact = jnp.where(report.accepted, relief * factor.damping, raised)
         after_exact = jnp.maximum(after_exact, factor.shift / 1000)
         passed = ratio < 1 - self.gain

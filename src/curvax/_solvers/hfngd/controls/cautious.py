@@ -8,7 +8,7 @@ from ...._trees import reciprocal
 from ..fusion import Packed, sums
 from ..model import Model, Scalar, Shape, Unknowns
 from ..parts import AbstractCurvature, AbstractStepControl, Report
-from .geodesic import PROBE, correction
+from .geodesic import PROBE, bend
 
 # How much of a column's earlier norm is remembered after a step.
 _MEMORY = 0.5
@@ -36,6 +36,10 @@ class CautiousControl(AbstractStepControl):
 
     max_bend: float = 0.375
 
+    def __check_init__(self) -> None:
+        if not self.max_bend > 0:
+            raise ValueError(f"`max_bend` is {self.max_bend}. Pass a ratio > 0.")
+
     def init(self, shape: Shape) -> Packed[_State]:
         one = jnp.ones((), shape.dtype)
         columns = jnp.zeros(shape.unknowns, shape.dtype)
@@ -54,14 +58,15 @@ class CautiousControl(AbstractStepControl):
         damping, growth, earlier = state.unpack()
         factor = curvature.factor(damping)
         solve = curvature.solve(factor, model.residual)
-        probed = model.evaluate(PROBE * curvature.scale * solve.x)
-        bend, steps = correction(model, curvature, factor, solve.x, probed)
-        step = curvature.scale * (solve.x + bend)
+        change = model.evaluate(PROBE * curvature.scale * solve.x) - model.residual
+        curve, steps = curvature.estimate(factor, change, PROBE * solve.x)
+        curve = bend(model, curvature, change, curve)
+        step = curvature.scale * (solve.x + curve)
         ratio = model.loss_ratio(model.evaluate(step))
 
-        noise = 4 * curvature.rounding
+        noise = curvature.noise
         accepted = ratio < 1 + noise
-        first, second = sums((solve.x / model.unit) ** 2, (bend / model.unit) ** 2)
+        first, second = sums((solve.x / model.unit) ** 2, (curve / model.unit) ** 2)
         accepted &= second <= self.max_bend**2 * first
         # A gain below the noise in the loss cannot be checked, and is trusted.
         agreement = jnp.where(solve.gain > noise, (1 - ratio) / solve.gain, 1)

@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg as jsl
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...._checks import check_count
-from ...._devices import one_at_a_time
-from ...._linalg.sketch.cost import affordable_rank, sketch_entries
-from ...._linalg.sketch.kernel import folded, lower_kernel, shifted_cholesky
+from ...._devices import Devices, one_at_a_time
+from ...._lapack import cho_solve
+from ...._linalg.sketch.cost import affordable_rank, nested_ranks, sketch_entries
+from ...._linalg.sketch.kernel import (
+    fill_of,
+    folded,
+    lower_kernel,
+    shifted_cholesky,
+)
 from ...._linalg.sketch.plan import Plan, make_plan
 from ...._linalg.sketch.sketch import RowSketch, draw
 from ...._trees import column_norms
@@ -24,19 +29,14 @@ from ..parts import (
     AbstractPreconditionerPolicy,
     Count,
     Factor,
+    Flag,
     Prepare,
     Report,
 )
 
-_FIRST_RANK = 128
-
-# A square matrix by columns, repeated to fill the largest rank. Kept flat, it is
-# not transposed for LAPACK every time that it enters a loop.
-Packed = Float[Array, " top*top"]
-
-
-def _unpacked(packed: Packed, rank: int) -> Float[Array, "k k"]:
-    return packed[: rank**2].reshape(rank, rank).T
+# A square matrix for each rank, of which only that in use is not zero. Each is flat
+# and by columns, and so is not transposed for LAPACK whenever it enters a loop.
+Squares = tuple[Float[Array, " entries"], ...]
 
 
 class _State(NamedTuple):
@@ -47,7 +47,7 @@ class _State(NamedTuple):
 class SketchPolicy(AbstractPreconditionerPolicy):
     """Precondition with (YᵀY + μI)⁻¹ for a row sketch Y of the Jacobian.
 
-    The rank starts near 128 and doubles whenever the sketch fills up. A step costs
+    The rank starts near 256 and doubles whenever the sketch fills up. A step costs
     a few products, k²n operations and kn numbers.
 
     **Arguments:**
@@ -64,14 +64,12 @@ class SketchPolicy(AbstractPreconditionerPolicy):
     def init(self, shape: Shape) -> _State:
         return _State(jnp.int32(0), jnp.zeros((), shape.dtype))
 
-    def _ranks(self, model: Model, plan: Plan) -> list[int]:
-        """The ranks that a step may use, each twice the one before."""
+    def _ranks(self, model: Model, plan: Plan) -> tuple[int, ...]:
         devices = model.devices.count
         top = affordable_rank(plan, self.max_rank, spare_entries(model), devices)
         needed = sketch_entries(plan, top, devices)
         check_step_fits(model, needed, "A step with the smallest sketch")
-        levels = max(1, (top // _FIRST_RANK).bit_length())
-        return [top >> (levels - 1) << level for level in range(levels)]
+        return nested_ranks(top)
 
     def build(
         self, model: Model, state: _State, prepare: Prepare, key: PRNGKeyArray
@@ -96,89 +94,114 @@ class SketchPolicy(AbstractPreconditionerPolicy):
         )
 
 
-def _packed(top: int, square: Float[Array, "k k"]) -> Packed:
-    flat = jax.lax.optimization_barrier(square.T.ravel())
-    return jnp.tile(flat, top**2 // len(flat))  # XLA pads with zeros far slower.
+def _at_rank(fn: Callable, ranks: tuple[int, ...], level: Count, *args: Any) -> Any:
+    """`fn(index, *args)`. Under vmap too, only the rank in use is computed."""
+    branches = [functools.partial(fn, index) for index in range(len(ranks))]
+    return one_at_a_time(lambda i, *xs: jax.lax.switch(i, branches, *xs))(level, *args)
 
 
-def _kernel(top: int, rank: int, rows: Array, scale: Unknowns) -> Packed:
-    return _packed(top, lower_kernel(rows, scale, rank))
+def _stored(ranks: tuple[int, ...], square: Float[Array, "k k"]) -> Squares:
+    return tuple(
+        square.T.ravel() if rank == len(square) else jnp.zeros(rank**2, square.dtype)
+        for rank in ranks
+    )
 
 
-def _cholesky(
-    top: int, rank: int, kernel: Packed, shift: Scalar, signs: Array
-) -> tuple[Packed, Scalar]:
-    lower, fill = shifted_cholesky(_unpacked(kernel, rank), shift, signs)
-    return _packed(top, lower), fill
+def _square(ranks: tuple[int, ...], index: int, stored: Squares) -> Float[Array, "k k"]:
+    return stored[index].reshape(ranks[index], -1).T
+
+
+class _Rows(NamedTuple):
+    """Y, and Y folded, which the lowest rank reads in a fraction of the time."""
+
+    whole: Float[Array, "top n"]
+    few: Float[Array, "few n"]
+
+    def for_rank(self, rank: int) -> Float[Array, "rows n"]:
+        return self.few if rank <= len(self.few) else self.whole
+
+
+@jax.jit(static_argnums=0)
+def _project(
+    ranks: tuple[int, ...],
+    level: Count,
+    rows: _Rows,
+    lower: Squares,
+    w: Float[Array, " top"],
+    v: Unknowns,
+) -> Unknowns:
+    """Yᵀ(YYᵀ + shift·I)⁻¹(w − Yv), for w given at the largest rank."""
+    devices = Devices(rows)
+
+    def project(index: int, rows: _Rows, lower: Squares, w: Array, v: Array) -> Array:
+        rank, factor = ranks[index], rows.for_rank(ranks[index])
+        image = devices.replicate(factor @ devices.split(v, 0))
+        target = folded(w, rank) - folded(image, rank)
+        z = cho_solve(_square(ranks, index, lower), target)
+        return devices.gather(jnp.tile(z, len(factor) // rank) @ factor)
+
+    return _at_rank(project, ranks, level, rows, lower, w, devices.replicate(v))
 
 
 class _Sketched(AbstractCurvature):
-    """Shapes are those of the largest rank; a smaller one adds its rows together."""
+    """The sketch is drawn at the largest rank; a smaller one adds its rows together."""
 
     def __init__(
         self,
         model: Model,
         prepare: Prepare,
         sketch: RowSketch,
-        ranks: list[int],
+        ranks: tuple[int, ...],
         state: _State,
     ):
-        columns = column_norms(folded(sketch.factor, ranks[0]))
+        self.rows = _Rows(sketch.factor, folded(sketch.factor, ranks[0]))
+        columns = column_norms(self.rows.few)
         super().__init__(model, model.devices.gather(columns), prepare)
         self.scale = model.devices.replicate(self.scale)
-        self.sketch, self.ranks, self.level = sketch, ranks, state.level
-        self.rank = jnp.asarray(ranks, jnp.int32)[state.level]
+        self.sketch, self.ranks = sketch, ranks
+        self.level = jnp.minimum(state.level, len(ranks) - 1)
+        self.rank = ranks[0] << self.level
         self.kind = getattr(SKETCH, sketch.kind)
-        kernel = functools.partial(_kernel, ranks[-1])
-        self.kernel = self._at_rank(kernel, sketch.factor, self.scale)
+
+        def kernel(index: int, rows: _Rows, scale: Unknowns) -> Squares:
+            rank = ranks[index]
+            return _stored(ranks, lower_kernel(rows.for_rank(rank), scale, rank))
+
+        self.kernel = _at_rank(kernel, ranks, self.level, self.rows, self.scale)
         trace = jnp.sum((self.scale * self.columns) ** 2)
         self.least_shift = jnp.maximum(self.floor * trace, state.least_shift)
 
-    def _at_rank(self, fn: Callable, *args: Array) -> Any:
-        """`fn(rank, *args)`. Under vmap too, only the rank in use is computed."""
-        branches = [functools.partial(fn, rank) for rank in self.ranks]
-        switch = one_at_a_time(lambda level, *xs: jax.lax.switch(level, branches, *xs))
-        return switch(self.level, *args)
-
     def factor(self, damping: Scalar) -> Factor:
-        def attempt(carry: tuple) -> tuple:
-            shift = 8 * carry[0]
-            inputs = self.kernel, shift, self.sketch.signs
-            cholesky = functools.partial(_cholesky, self.ranks[-1])
-            return shift, *self._at_rank(cholesky, *inputs), carry[3] + 1
+        ranks, first = self.ranks, jnp.maximum(damping, self.least_shift)
 
-        def failed(carry: tuple) -> Array:
-            return jnp.isnan(carry[2]) & (carry[3] < 6)
+        def cholesky(index: int, kernel: Squares, shift: Scalar) -> tuple:
+            lower, probed = shifted_cholesky(_square(ranks, index, kernel), shift)
+            return _stored(ranks, lower), jnp.tile(probed, ranks[-1] // len(probed))
 
-        # Near the floor, rounding in YYᵀ can outweigh the shift.
-        shift = jnp.maximum(damping, self.least_shift) / 8
-        start = shift, jnp.zeros_like(self.kernel), jnp.full_like(shift, jnp.nan), 0
-        shift, lower, fill, _ = jax.lax.while_loop(failed, attempt, start)
-        return Factor(damping, shift, fill, lower)
+        def attempt(last: Factor) -> Factor:
+            shift = 8 * last.shift
+            lower, probed = _at_rank(cholesky, ranks, self.level, self.kernel, shift)
+            return Factor(damping, shift, fill_of(probed, shift), lower)
 
-    def _pseudoinverse(self, factor: Factor, w: Float[Array, " top"]) -> Unknowns:
-        """Yᵀ(YYᵀ + shift·I)⁻¹w, for w given at the largest rank."""
+        def failed(last: Factor) -> Flag:
+            """Near the floor, rounding in YYᵀ can outweigh the shift."""
+            untried = last.fill < 0
+            return untried | (jnp.isnan(last.fill) & (last.shift < 8**5 * first))
 
-        def solve(rank: int, lower: Array, w: Array) -> Array:
-            folded = jnp.sum(w.reshape(-1, rank), axis=0)
-            z = jsl.cho_solve((_unpacked(lower, rank), True), folded)
-            return jnp.tile(z, len(w) // rank)
+        blank = jax.tree.map(jnp.zeros_like, self.kernel)
+        start = Factor(damping, first / 8, -jnp.ones_like(first), blank)
+        return jax.lax.while_loop(failed, attempt, start)
 
-        image = self._at_rank(solve, factor.data, w) @ self.sketch.factor
-        return self.scale * self.model.devices.gather(image)
-
-    def _image(self, v: Unknowns) -> Float[Array, " top"]:
-        devices = self.model.devices
-        scaled = devices.split(devices.replicate(self.scale * v), 0)
-        return devices.replicate(self.sketch.factor @ scaled)
+    def _project(self, factor: Factor, w: Float[Array, " top"], v: Unknowns) -> Array:
+        inputs = self.level, self.rows, factor.data, w, self.scale * v
+        return self.scale * _project(self.ranks, *inputs)
 
     def precondition(self, factor: Factor, v: Unknowns) -> Unknowns:
-        return v - self._pseudoinverse(factor, self._image(v))
+        return v + self._project(factor, jnp.zeros(self.ranks[-1], v.dtype), v)
 
     def estimate(
         self, factor: Factor, b: Residuals, minus: Unknowns | None = None
     ) -> tuple[Unknowns, Count]:
+        minus = jnp.zeros_like(self.scale) if minus is None else minus
         w = self.sketch.apply(b).astype(b.dtype)
-        if minus is not None:
-            w -= self._image(minus)
-        return -self._pseudoinverse(factor, w), jnp.int32(0)
+        return -self._project(factor, w, minus), jnp.int32(0)
