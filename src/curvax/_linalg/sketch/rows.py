@@ -26,6 +26,18 @@ class _Outer(NamedTuple):
     right: Float[Array, "batch inner columns"]
 
 
+class _Operand:
+    """Held as a matrix, since XLA would copy it whole to gather from more axes."""
+
+    def __init__(self, array: Float[Array, "points ..."]):
+        self._matrix, self._shape = array.reshape(len(array), -1), array.shape[1:]
+
+    def take(self, places: Int[Array, " width"]) -> Float[Array, "width ..."]:
+        rows = self._matrix.at[places]
+        rows = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return rows.reshape(len(places), *self._shape)
+
+
 def _by_point(op: Operation, sum_: Contraction, arrays: list[Array]) -> list[Array]:
     """The operands of a contraction, with the point axis first."""
     if op.name == "reduce_sum":
@@ -45,14 +57,8 @@ def _by_point(op: Operation, sum_: Contraction, arrays: list[Array]) -> list[Arr
     return arranged
 
 
-def _contract(operands: list[Array], places: Int[Array, " width"]) -> Array | _Outer:
-    def take(x: Array) -> Array:
-        # XLA would copy an array of more than two axes before it gathers from it.
-        rows = x.reshape(len(x), -1).at[places]
-        rows = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return rows.reshape(-1, *x.shape[1:])
-
-    taken = [*map(take, operands)]
+def _contract(operands: list[_Operand], places: Int[Array, " width"]) -> Array | _Outer:
+    taken = [operand.take(places) for operand in operands]
     if len(taken) == 1:
         return jnp.sum(taken[0], axis=0)
     return _Outer(
@@ -85,7 +91,9 @@ def row_function(
     for op in plan.shared:
         shared.update(zip(op.outputs, op(*map(read_shared, op.inputs)), strict=True))
     summed = {
-        op.outputs[0]: _by_point(op, sum_, [*map(read_shared, op.inputs)])
+        op.outputs[0]: [
+            *map(_Operand, _by_point(op, sum_, [*map(read_shared, op.inputs)]))
+        ]
         for op, sum_ in plan.repeated
         if sum_ is not None
     }

@@ -1,7 +1,8 @@
-"""Ways to spend fewer kernels on the bookkeeping of a step.
+"""Ways to spend fewer kernels on a step.
 
-XLA compiles a kernel for every reduction and for every array that a loop carries.
-On a curve fit these, and not the arithmetic, set the time to compile and to run.
+XLA compiles a kernel for every reduction and for every array that a loop carries. On
+a CPU each costs about as much as any other, unless an equal one exists already. So the
+number of distinct kernels, and not the arithmetic, sets the time to compile.
 """
 
 import operator
@@ -12,9 +13,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from ..._trees import dtype_of, ravel, structure_of, unravel
+from ..._trees import Structure, dtype_of, ravel, size_of, structure_of, unravel
 
 _Tree = TypeVar("_Tree")
+_FEW = 256  # So few entries are no network's, and their readers differ anyway.
 
 
 def sums(*terms: Array) -> tuple[Array, ...]:
@@ -26,6 +28,26 @@ def sums(*terms: Array) -> tuple[Array, ...]:
         lambda left, right: tuple(map(operator.add, left, right)),
         (terms[0].ndim - 1,),
     )
+
+
+def split(structure: Structure, flat: Array) -> PyTree[Array]:
+    """`unravel`, with one kernel for all leaves of a size, wherever it is called.
+
+    Fused into its reader, each leaf's offset would make the kernels of a network's
+    layers differ from one another.
+    """
+    leaves, treedef = jax.tree.flatten(structure)
+    if len(leaves) == 1 or len(flat) <= _FEW:
+        return unravel(structure, flat)
+    starts = np.cumsum([0, *map(size_of, leaves[:-1])]).astype(np.uint32)
+    always, starts = jax.lax.optimization_barrier((np.True_, [*starts]))
+
+    def cut() -> list[Array]:
+        pairs = zip(starts, map(size_of, leaves), strict=True)
+        return [jax.lax.dynamic_slice_in_dim(flat, *pair) for pair in pairs]
+
+    # On a CPU, fusion ignores barriers, but stops at a conditional.
+    return treedef.unflatten(map(unravel, leaves, jax.lax.cond(always, cut, cut)))
 
 
 class Packed(eqx.Module, Generic[_Tree]):

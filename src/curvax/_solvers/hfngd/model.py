@@ -17,9 +17,9 @@ from ..._trees import (
     ravel,
     size_of,
     structure_of,
-    unravel,
 )
 from .footprint import working_bytes
+from .fusion import split
 
 Scalar = Float[Array, ""]
 Unknowns = Float[Array, " n"]
@@ -69,15 +69,15 @@ class Model:
 
     def evaluate(self, step: Unknowns) -> Residuals:
         """The residual at y + `step`."""
-        return self._flat(self._fn(unravel(self.linear.inputs, self.y + step))[0])
+        return self._flat(self._fn(split(self.linear.inputs, self.y + step))[0])
 
     def push(self, v: Unknowns) -> Residuals:
         """Jv."""
-        return self._flat(self.linear.push(unravel(self.linear.inputs, v)))
+        return self._flat(self.linear.push(split(self.linear.inputs, v)))
 
     def pull(self, w: Residuals) -> Unknowns:
         """Jᵀw."""
-        tree = self.linear.pull(unravel(self.outputs, self.devices.replicate(w)))
+        tree = self.linear.pull(split(self.outputs, self.devices.replicate(w)))
         return self._flat(self.devices.replicate(tree))
 
     def loss_ratio(self, residual: Residuals) -> Scalar:

@@ -12,12 +12,13 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from ..._checks import check_count, check_tolerances, finite_residual, real_arrays
 from ..._devices import Devices, default_memory
-from ..._trees import detached, dtype_of, ravel, size_of, structure_of, unravel
+from ..._trees import detached, dtype_of, ravel, size_of, structure_of
 from ..adjoint import as_minimum, as_value_of, loss_of
 from .budget import check_step_fits, spare_entries
 from .controls.bold import BoldControl
 from .controls.cautious import CautiousControl
 from .controls.line_search import LineSearchControl
+from .fusion import split
 from .model import Model, Scalar, Shape, Unknowns
 from .parts import (
     SKETCH,
@@ -218,7 +219,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         tags: frozenset[object],
         result: optx.RESULTS,
     ) -> tuple[PyTree[Array], Any, dict[str, Any]]:
-        best = unravel(structure_of(y), state.best)
+        best = split(structure_of(y), state.best)
         return best, fn(best, args)[1] if jax.tree.leaves(aux) else aux, state.stats
 
 
@@ -247,10 +248,10 @@ def _step(
     flat, is_best, state = _advance(solver, model, state)
 
     inputs = model.linear.inputs
-    new_y = as_minimum(unravel(inputs, flat), converted, args)
+    new_y = as_minimum(split(inputs, flat), converted, args)
     best = jnp.where(is_best, ravel(new_y), best)
     loss = as_value_of(
-        state.stats["loss"], loss_of, unravel(inputs, best), (converted, args)
+        state.stats["loss"], loss_of, split(inputs, best), (converted, args)
     )
     state = eqx.tree_at(lambda s: (s.best, s.stats["loss"]), state, (best, loss))
     aux = as_value_of(model.linear.aux, _aux_of, converted, y, args)

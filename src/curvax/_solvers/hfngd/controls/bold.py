@@ -20,7 +20,7 @@ from ..parts import (
 from .geodesic import follow
 
 _FIRST_DAMPING = 1e-4
-_RATIO = 4.0  # Between the dampings of neighbouring trials.
+_RATIO = 3.0  # Between the dampings of neighbouring trials.
 _TRIALS = 5
 _HISTORY = 5  # An exact step must beat the worst of this many losses.
 
@@ -42,7 +42,7 @@ class _Search(NamedTuple):
 class BoldControl(AbstractStepControl):
     """Long, curved steps, solved on the sketch alone for as long as that works.
 
-    A *sketched* step tries dampings upwards from a quarter of the last one, and takes
+    A *sketched* step tries dampings upwards from a ninth of the last one, and takes
     the first that lowers the loss by `gain`. Such steps gain little each, but lead
     to a better-conditioned region (the idea is from arXiv 2607.02194). When none
     passes, *exact* steps follow: they solve by PCG, and may raise the loss briefly.
@@ -110,7 +110,7 @@ class BoldControl(AbstractStepControl):
             damping = jnp.where(exact, jump, _RATIO * trial.factor.shift)
             return _Search(kept, damping, search.trials + 1, (ratio < passes) | beyond)
 
-        first = jnp.where(exact, state.damping, state.damping / _RATIO)
+        first = jnp.where(exact, state.damping, state.damping / _RATIO**2)
         search = jax.lax.while_loop(
             lambda search: ~search.done & (search.trials < _TRIALS),
             attempt,
