@@ -73,6 +73,7 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
             check_shapes(metric.in_structure(), residuals, "the metric's input")
         self.metric = metric
 
+    @eqx.filter_jit  # Or else every call outside jit would transpose J again.
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         image = self.jacobian.mv(vector)
         if self.metric is not None:

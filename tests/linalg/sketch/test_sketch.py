@@ -188,6 +188,18 @@ def test_buckets_are_even_and_the_sketch_is_unbiased():
     assert_allclose(mean, matrix.T @ matrix, atol=0.4)
 
 
+def test_the_signs_are_fair_and_independent_across_keys_passes_and_places():
+    operator = lx.IdentityLinearOperator(jax.ShapeDtypeStruct((300,), "float64"))
+    keys = jax.vmap(jax.random.key)(jnp.arange(64))
+    sketches = jax.vmap(lambda key: cx.row_sketch(operator, 1024, key=key))(keys)
+    signs = np.sign(sketches.signs)
+    neighbours = [signs * np.roll(signs, 1, axis) for axis in range(3)]
+    for products in signs, *neighbours:
+        assert abs(products.mean()) < 4 / products.size**0.5
+    # Each pass pairs the points in its own way, so no two stay together.
+    assert np.linalg.matrix_rank(sketches.factor[0]) == 300
+
+
 def test_any_operator_in_float32_and_under_grad():
     weights = jnp.arange(1, 7, dtype="float32")
 

@@ -28,7 +28,7 @@ def test_the_bare_call_trains_kovasznay_flow():
     assert error(solution.value) < 1e-5
     stats = solution.stats
     assert stats["sketch"] == cx.SKETCH.batched
-    assert 128 < stats["rank"] <= 1024
+    assert 256 < stats["rank"] <= 1024
     loss = sum(jnp.sum(r**2) for r in residuals(solution.value, args)) / 2
     assert_allclose(stats["loss"], loss, rtol=1e-4)
 
@@ -41,6 +41,34 @@ def sine_fit(dtype):
         return jax.vmap(networks.mlp, (None, 0))(params, x) - jnp.sin(frequency * x)
 
     return residuals, jax.tree.map(lambda leaf: leaf.astype(dtype), params)
+
+
+def test_the_default_forms_the_jacobian_of_a_flat_fit_for_longer_than_a_networks():
+    def sketches(fn, y):
+        solve = lambda y: optx.least_squares(fn, cx.HFNGD(), y).value  # noqa: E731
+        return "cholesky" in str(jax.make_jaxpr(solve)(y))
+
+    def network(points):
+        x = jnp.linspace(-1, 1, points)[:, None]
+        return lambda y, _: jax.vmap(networks.mlp, (None, 0))(y, x) - x**2
+
+    layers = networks.init_mlp(jax.random.key(0), [1, 8, 8, 1])
+    powers = np.vander(np.linspace(-1, 1, 4000), 97)
+    assert not sketches(network(400), layers) and sketches(network(4000), layers)
+    assert not sketches(lambda y, _: powers @ y - 1, jnp.zeros(97))
+
+
+@pytest.mark.parametrize(
+    ("control", "name", "value"),
+    [
+        (cx.BoldControl, "gain", 1.0),
+        (cx.BoldControl, "corrections", -1),
+        (cx.CautiousControl, "max_bend", 0.0),
+    ],
+)
+def test_a_control_names_its_bad_argument(control, name, value):
+    with pytest.raises(ValueError, match=name):
+        control(**{name: value})
 
 
 def test_a_float32_network_under_vmap():

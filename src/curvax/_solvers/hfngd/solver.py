@@ -35,8 +35,9 @@ from .stopping import Watch, observe, start_watch
 
 # Up to this many unknowns a problem is taken for a curve fit, not a network.
 _MAX_FIT_UNKNOWNS = 32
-# Up to this (m + n)n², QR of J costs about as much as a sketch, and is more accurate.
-_MAX_DENSE_WORK = 10**8
+# Up to this (m + n)n², QR of J compiles sooner than a sketch by more than it loses in
+# its steps. A model with layers takes tens of steps, and any other fit a few.
+_MAX_DENSE_WORK, _MAX_DENSE_WORK_WITH_LAYERS = 10**8, 10**7
 
 
 class HFNGDState(eqx.Module):
@@ -125,7 +126,9 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         if self.policy:
             return self.policy
         n, m, *_ = model.shape
-        small = n <= _MAX_FIT_UNKNOWNS or (m + n) * n**2 <= _MAX_DENSE_WORK
+        matrices = sum(x.ndim > 1 for x in jax.tree.leaves(model.linear.inputs))
+        most = _MAX_DENSE_WORK_WITH_LAYERS if matrices > 1 else _MAX_DENSE_WORK
+        small = n <= _MAX_FIT_UNKNOWNS or (m + n) * n**2 <= most
         if small and dense_entries(model.shape) <= spare_entries(model):
             return DensePolicy()
         # Only the dense policy can do without one of Jv and Jᵀw.
