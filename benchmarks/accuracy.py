@@ -1,65 +1,104 @@
 """Seconds to a given error, against every peer: `python -m benchmarks.accuracy`.
 
-A peer is stopped at ten times what `HFNGD()` took to the last goal.
+A peer is stopped at ten times what `HFNGD()` took to reach `GOAL` from that seed.
 """
 
 import argparse
-import math
+import time
 from statistics import median
 
+import jax
+import numpy as np
+import optimistix as optx
 from matplotlib.figure import Figure
 
 import curvax as cx
 
-from . import curvature_peers
-from .race import RESULTS, least_error, race, row, time_to
+from .measuring import in_own_process
+from .race import PEERS, PROBLEMS, first_result, least_error, race, time_to
+from .tables import RESULTS, Table, spread
 
-GOALS = 1e-2, 1e-3, 1e-4
-PROBLEMS = "kovasznay", "poisson"
-PEERS = "L-BFGS", "Adam", *curvature_peers.SOLVERS
-
-
-def spread(seconds):
-    def text(x):
-        return f"{x:.1f}" if math.isfinite(x) else "no"
-
-    ends = f" ({text(min(seconds))} to {text(max(seconds))})"
-    return text(median(seconds)) + (ends if len(set(seconds)) > 1 else "")
+GOAL, LAST_GOAL = 1e-4, 1e-8
+SHOWN = 1e-2, 1e-3, GOAL, 1e-6, LAST_GOAL
+SECONDS = 120
+DEFAULT_PEERS = [name for name in PEERS if name not in ("SGD", "randngd-Nystrom")]
 
 
-def main():
+def one_call(problem, seed, steps):
+    """The seconds that `optimistix.least_squares` takes, and the error it leaves."""
+    jax.config.update("jax_enable_x64", True)
+    residuals, params, args, error = PROBLEMS[problem](jax.random.key(seed))
+    jax.block_until_ready((params, args))
+    began = time.perf_counter()
+    fit = optx.least_squares(
+        residuals, cx.HFNGD(), params, args, max_steps=steps, throw=False
+    )
+    jax.block_until_ready(fit.value)
+    return time.perf_counter() - began, float(error(fit.value))
+
+
+def cells(runs):
+    if failure := runs[0]["failure"]:
+        return failure, *["–"] * (len(SHOWN) + 2)
+    return (
+        spread([run["compiling"] or np.inf for run in runs]),
+        spread([first_result(run) for run in runs]),
+        *(spread([time_to(run, goal) for run in runs]) for goal in SHOWN),
+        f"{median(map(least_error, runs)):.1e}",
+    )
+
+
+def draw(runs, path):
+    """The curve of each solver's median seed."""
+    figure = Figure(figsize=(5 * len(runs), 3.8), layout="constrained")
+    panels = figure.subplots(1, len(runs), squeeze=False, sharey=True)[0]
+    for (problem, solvers), panel in zip(runs.items(), panels, strict=True):
+        curves = {}
+        for solver, seeds in solvers.items():
+            order = sorted(seeds, key=lambda x: (time_to(x, GOAL), least_error(x)))
+            curves[solver] = np.array(order[len(order) // 2]["curve"]).T[:2]
+        label = "relative L2 error" if panel is panels[0] else ""
+        cx.plot_convergence(curves, panel, xlabel="seconds", ylabel=label)
+        panel.set_title(problem.title())
+        panel.get_legend().remove()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+    figure.savefig(path, dpi=90)
+
+
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "--problems", nargs="+", choices=PROBLEMS, default=["kovasznay", "poisson"]
+    )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=DEFAULT_PEERS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--resume", action="store_true", help="keep saved runs")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
+    seeds, resume = range(options.seeds), options.resume
 
-    header = ["problem", "solver", "first result", *(f"to {x:.0e}" for x in GOALS)]
-    lines = [row([*header, "least error"]), row(["---"] * (len(header) + 1))]
-    print(*lines, sep="\n")
+    goals = (f"to {goal:.0e}" for goal in SHOWN)
+    header = "problem", "solver", "compiling", "first result", *goals, "least error"
+    table, runs = Table("accuracy", *header), {}
     for problem in options.problems:
-        limits, curves = dict.fromkeys(range(options.seeds), 300), {}
-        for solver in "HFNGD", *options.peers:
-            runs = [
-                race(problem, solver, seed, limit, GOALS[-1], options.resume)
-                for seed, limit in limits.items()
-            ]
-            if solver == "HFNGD":
-                limits = {i: 10 * run["curve"][-1][0] for i, run in enumerate(runs)}
-            cells = [
-                spread([run["first_result"] for run in runs]),
-                *(spread([time_to(run, goal) for run in runs]) for goal in GOALS),
-                f"{median(map(least_error, runs)):.1e}",
-            ]
-            lines.append(row([problem, solver, *cells]))
-            print(lines[-1], flush=True)
-            (RESULTS / "accuracy.md").write_text("\n".join(lines) + "\n")
-            curves[solver] = list(zip(*runs[0]["curve"], strict=True))[:2]
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        ax = figure.subplots()
-        cx.plot_convergence(curves, ax, xlabel="seconds", ylabel="relative L2 error")
-        figure.savefig(RESULTS / f"accuracy-{problem}.png", dpi=90)
+        ours = [race(problem, "HFNGD", i, SECONDS, LAST_GOAL, resume) for i in seeds]
+        runs[problem] = {"HFNGD": ours}
+        table.add(problem, "HFNGD", *cells(ours))
+        limits = [10 * min(time_to(run, GOAL), SECONDS) for run in ours]
+        for peer in options.peers:
+            theirs = [race(problem, peer, i, limits[i], GOAL, resume) for i in seeds]
+            runs[problem][peer] = theirs
+            table.add(problem, peer, *cells(theirs))
+        draw(runs, RESULTS / "accuracy.png")
+
+    table = Table("one-call", "problem", "steps", "seconds", "error")
+    for problem, solvers in runs.items():
+        steps = [
+            sum(x < time_to(run, GOAL) for x, *_ in run["curve"])
+            for run in solvers["HFNGD"]
+        ]
+        calls = [in_own_process(one_call, problem, i, steps[i]) for i in seeds]
+        seconds, errors = zip(*calls, strict=True)
+        table.add(problem, spread(steps, ".0f"), spread(seconds), spread(errors, ".1e"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Second-order peers, as generators of (iterate, CG steps so far)."""
+"""Second-order peers, as generators of iterates."""
 
 import functools
 
@@ -10,10 +10,10 @@ import lineax as lx
 import optimistix as optx
 from jax.flatten_util import ravel_pytree
 
-from .optax_peers import loss_of
+from .optax_peers import STEPS_AT_ONCE, loss_of
 
 
-def _stepped(solver, objective, params, args):
+def _stepped(solver, objective, params, args, at_once=1):
     def fn(y, args):
         return objective(y, args), None
 
@@ -27,18 +27,27 @@ def _stepped(solver, objective, params, args):
         out = jax.eval_shape(objective, y, args)
         return strong(solver.init(fn, y, args, {}, out, None, frozenset()))
 
-    @eqx.filter_jit
-    def step(y, args, state):
-        return strong(solver.step(fn, y, args, {}, state, frozenset())[:2])
+    @eqx.filter_jit(donate="all-except-first")
+    def advance(given, state):
+        y, args = given
+        state, static = eqx.partition(state, eqx.is_array)
+
+        def step(_, carry):
+            y, state = carry[0], eqx.combine(carry[1], static)
+            y, state, _ = solver.step(fn, y, args, {}, state, frozenset())
+            return strong((y, eqx.filter(state, eqx.is_array)))
+
+        y, state = jax.lax.fori_loop(0, at_once, step, (y, state))
+        return y, eqx.combine(state, static)
 
     y, state = params, start(params, args)
     while True:
-        y, state = step(y, args, state)
-        yield y, 0
+        y, state = advance((y, args), state)
+        yield y
 
 
-def _minimised(solver, residuals, params, args):
-    return _stepped(solver, lambda y, args: loss_of(residuals, args)(y), params, args)
+def _minimised(solver, residuals, *rest):
+    return _stepped(solver, lambda y, args: loss_of(residuals, args)(y), *rest)
 
 
 def levenberg_marquardt(linear_solver, *problem):
@@ -50,7 +59,8 @@ def levenberg_marquardt(linear_solver, *problem):
 def ssbroyden(*problem):
     import ssbroyden_optimistix  # Importing it changes JAX's settings.
 
-    return _minimised(ssbroyden_optimistix.SSBroyden(rtol=0, atol=0), *problem)
+    solver = ssbroyden_optimistix.SSBroyden(rtol=0, atol=0)
+    return _minimised(solver, *problem, STEPS_AT_ONCE)
 
 
 def _point_terms(residuals, args):
@@ -75,7 +85,9 @@ def randngd(kind, residuals, params, args):
     if kind == "nystrom":
         method = randngd.NystromNGD(metric, kind="gaussian", ell_max=500, key=0)
     else:
-        method = randngd.RPCholNGD(metric, damping=randngd.LevenbergMarquardt(), key=0)
+        damping = randngd.LevenbergMarquardt()
+        # It compiles a branch for each multiple of `rank_round`, by default 25.
+        method = randngd.RPCholNGD(metric, damping=damping, rank_round=250, key=0)
     return _minimised(randngd.ngd_solver(method), residuals, params, args)
 
 
@@ -113,7 +125,7 @@ def dense_gauss_newton(residuals, params, args):
     damping = jnp.ones(())
     while True:
         flat, damping, y = step(flat, damping, args)
-        yield y, 0
+        yield y
 
 
 SOLVERS = {

@@ -5,8 +5,6 @@
 """
 
 import argparse
-import multiprocessing
-import time
 
 import equinox as eqx
 import jax
@@ -18,6 +16,8 @@ from jax.flatten_util import ravel_pytree
 
 import curvax as cx
 from examples import kovasznay
+
+from .measuring import Clock, Worker
 
 jax.config.update("jax_enable_x64", True)
 
@@ -145,43 +145,29 @@ def cola_lanczos(operator, k, top, steps):
 PEERS = ["scipy_eigsh", "jax_lobpcg", "matfree_lanczos", "cola_lanczos"]
 
 
-def measure(pipe, solver, problem, size, k, top, setting):
+def measure(solver, problem, size, k, top, setting, send):
     """In a new process: time one call, then check its answer."""
     operator = jax.block_until_ready(PROBLEMS[problem][0](size))
-    run, spans = solver(operator, k, top, **setting), []
-    jax.monitoring.register_event_time_span_listener(
-        lambda event, begin, end, **_: "compile" in event and spans.append((begin, end))
-    )
-    pipe.send("started")
-    begin = time.perf_counter()
+    run, clock = solver(operator, k, top, **setting), Clock()
+    send("started")
+    clock.start()
     values, vectors = jax.block_until_ready(run())
-    seconds = time.perf_counter() - begin
-    compiling, reached = 0.0, 0.0
-    for begin, end in sorted(spans):  # Traces nest, so take the union.
-        compiling += max(end - max(begin, reached), 0)
-        reached = max(reached, end)
-    pipe.send((seconds, compiling))
+    send((clock.stop(), clock.compiling))
 
     values = np.asarray(values)
     vectors = np.concatenate([x.reshape(-1, k) for x in jax.tree.leaves(vectors)])
     residuals = np.linalg.norm(times(operator, vectors) - vectors * values, axis=0)
     sound = residuals.max() <= TOLERANCE * values.max()
     sound &= np.abs(vectors.T @ vectors - np.eye(k)).max() <= TOLERANCE
-    pipe.send((bool(sound), np.sort(values)[::-1]))
+    send((bool(sound), np.sort(values)[::-1]))
 
 
 def attempt(limit, *job):
     """(seconds, seconds compiling, soundness, eigenvalues), or None if stopped."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=measure, args=(theirs, *job))
-    process.start()
-    theirs.close()
-    ours.recv()
-    outcome = (*ours.recv(), *ours.recv()) if ours.poll(limit) else None
-    process.kill()
-    process.join()
-    return outcome
+    with Worker(measure, *job) as worker:
+        worker.receive()
+        seconds = worker.receive(limit)
+        return seconds and (*seconds, *worker.receive())
 
 
 def speed(problem, size, k, names):

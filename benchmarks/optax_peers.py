@@ -1,4 +1,4 @@
-"""optax's optimisers, as generators of (iterate, CG steps so far)."""
+"""optax's optimisers, as generators of iterates."""
 
 import functools
 
@@ -28,7 +28,7 @@ def _optax(optimiser, step, residuals, params, args):
     y, state = params, jax.jit(lambda y: strong(optimiser.init(y)))(params)
     while True:
         y, state = advance(y, state, args)
-        yield y, 0
+        yield y
 
 
 def lbfgs(*problem):

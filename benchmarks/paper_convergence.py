@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 
 import curvax as cx
 
-from .race import race, row, time_to
+from .race import race, time_to
+from .tables import Table
 
 GOAL = 1e-4
 
@@ -21,8 +22,8 @@ def main():
     parser.add_argument("--resume", action="store_true", help="keep saved runs")
     options = parser.parse_args()
 
-    print(f"| setting | to {GOAL:.0e}, s | last error | steps | CG steps a step |")
-    print("| --- " * 5 + "|")
+    header = "setting", f"to {GOAL:.0e}, s", "last error", "steps", "CG steps a step"
+    table = Table("paper-convergence", *header)
     errors, cg_steps = {}, {}
     for solver in "HFNGD", "paper", "UGNNG", "DGNNG":
         runs = [
@@ -38,7 +39,7 @@ def main():
             f"{median(len(curve) - 1 for curve in curves):.0f}",
             f"{median(curve[-1, 2] / (len(curve) - 1) for curve in curves):.0f}",
         ]
-        print(row(cells), flush=True)
+        table.add(*cells)
         seconds, error, total = curves[0].T
         label = "default" if solver == "HFNGD" else solver
         errors[label] = seconds, error

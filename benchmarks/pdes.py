@@ -5,14 +5,14 @@ table and the plots are written to `results/`.
 """
 
 import argparse
-import traceback
 
 import numpy as np
 from matplotlib.figure import Figure
 
 import curvax as cx
 
-from .race import EXAMPLES, RESULTS, SOLVERS, least_error, race, row
+from .race import EXAMPLES, SOLVERS, least_error, race
+from .tables import RESULTS, Table
 
 
 def cells(run):
@@ -21,8 +21,8 @@ def cells(run):
     return [
         f"{errors[-1]:.1e}",
         f"{least_error(run):.1e} at {times[best]:.0f} s",
-        f"{times[-1]:.0f}",
-        f"{run['seconds_a_step']:.2g}",
+        run["failure"] or f"{times[-1]:.0f}",
+        f"{run['seconds_a_call']:.2g}",
         f"{run['peak_gib']:.1f}",
         f"{errors[0]:.2g}",
         ", ".join(f"{name}: {value:.1e}" for name, value in run["other"].items()),
@@ -45,28 +45,17 @@ def main():
     limits = options.seed, options.seconds or budget, options.goal, options.resume
 
     header = ["problem", "solver", "last error", "least error", "seconds"]
-    header += ["seconds a step", "peak GiB", "first error", "other errors", "device"]
-    lines = [row(header), row(["---"] * len(header))]
-    print(*lines, sep="\n")
-    RESULTS.mkdir(exist_ok=True)
+    header += ["seconds a call", "peak GiB", "first error", "other errors", "device"]
+    table = Table(f"pdes{size}", *header)
     count = len(options.problems)
     figure = Figure(figsize=(3.2 * count, 3.2), layout="constrained")
     panels = figure.subplots(1, count, squeeze=False, sharey=True)[0]
     for problem, panel in zip(options.problems, panels, strict=True):
         curves = {}
         for solver in options.solvers:
-            try:
-                run = race(problem + size, solver, *limits)
-            except (RuntimeError, ValueError) as error:  # Such as a lack of memory.
-                lines.append(row([problem, solver, f"failed: {type(error).__name__}"]))
-                traceback.print_exc()
-            else:
-                lines.append(row([problem, solver, *cells(run), run["device"]]))
-                curves[solver] = np.array(run["curve"]).T[:2]
-            print(lines[-1], flush=True)
-            (RESULTS / f"pdes{size}.md").write_text("\n".join(lines) + "\n")
-        if not curves:
-            continue
+            run = race(problem + size, solver, *limits)
+            table.add(problem, solver, *cells(run), run["device"])
+            curves[solver] = np.array(run["curve"]).T[:2]
         label = "relative L2 error" if panel is panels[0] else ""
         cx.plot_convergence(curves, panel, xlabel="seconds", ylabel=label)
         panel.set_title(problem)

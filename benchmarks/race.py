@@ -2,11 +2,6 @@
 
 import functools
 import json
-import multiprocessing
-import resource
-import time
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -24,8 +19,8 @@ from examples import (
 from examples.networks import nested_laplacian
 
 from . import curvature_peers, optax_peers
-
-RESULTS = Path("results")
+from .measuring import Clock, Worker, peak_gib
+from .tables import RESULTS
 
 EXAMPLES = {
     "kovasznay": kovasznay,
@@ -49,88 +44,96 @@ PROBLEMS = {
 OTHER_ERRORS = {"vorticity": {"Re = 500": vorticity.error_at_500}}
 
 
-def hfngd(solver, residuals, params, args):
-    """Yield the best iterate and the CG steps so far, step by step."""
+def _trained(solver, residuals, params, args, watch):
+    def callback(run):
+        return watch(run.value, run.history["num_cg_steps"][-1])
 
-    def fn(y, args):
-        return residuals(y, args), None
+    cx.train(
+        residuals,
+        solver,
+        params,
+        args,
+        max_steps=None,
+        callback=callback,
+        progress=False,
+    )
 
-    tags = frozenset()
-    start = jax.jit(lambda y, args: solver.init(fn, y, args, {}, None, None, tags))
-    y, state = params, start(params, args)
-    while not solver.terminate(fn, y, args, {}, state, tags)[0]:
-        y, state, aux = solver.step(fn, y, args, {}, state, tags)
-        best, _, stats = solver.postprocess(fn, y, aux, args, {}, state, tags, None)
-        yield best, int(stats["num_cg_steps"])
+
+def _iterated(iterates, residuals, params, args, watch):
+    any(watch(y, 0) for y in iterates(residuals, params, args))
 
 
 # The paper's cap for Kovasznay flow is 1. With `residual_rtol=0` no run stops early.
+OURS = {
+    "HFNGD": cx.HFNGD(),
+    "HFNGD-long": cx.HFNGD(residual_rtol=0),
+    "paper": cx.HFNGD.paper(1.0, residual_rtol=0),
+    "UGNNG": cx.HFNGD.ugnng(1.0, residual_rtol=0),
+    "DGNNG": cx.HFNGD.dgnng(1.0, residual_rtol=0),
+}
+PEERS = optax_peers.SOLVERS | curvature_peers.SOLVERS
 SOLVERS = {
-    "HFNGD": functools.partial(hfngd, cx.HFNGD()),
-    "HFNGD-long": functools.partial(hfngd, cx.HFNGD(residual_rtol=0)),
-    "paper": functools.partial(hfngd, cx.HFNGD.paper(1.0, residual_rtol=0)),
-    "UGNNG": functools.partial(hfngd, cx.HFNGD.ugnng(1.0, residual_rtol=0)),
-    "DGNNG": functools.partial(hfngd, cx.HFNGD.dgnng(1.0, residual_rtol=0)),
-    **optax_peers.SOLVERS,
-    **curvature_peers.SOLVERS,
+    **{name: functools.partial(_trained, x) for name, x in OURS.items()},
+    **{name: functools.partial(_iterated, x) for name, x in PEERS.items()},
 }
 
 
-def peak_gib():
-    """The most memory that this process has held on its accelerator, or its host."""
-    host = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("peak_bytes_in_use", host) / 2**30
-
-
-def _run(problem, solver, seed, seconds, goal):
+def _run(problem, solver, seed, goal, send):
+    """Send the result so far, whenever the error has been measured."""
     jax.config.update("jax_enable_x64", True)
     residuals, params, args, error = PROBLEMS[problem](jax.random.key(seed))
-    error, last = jax.jit(error), params
-    curve, times = [(0.0, float(error(params)), 0)], [0.0]
-    resumed = time.perf_counter()
-    for y, cg_steps in SOLVERS[solver](residuals, params, args):
+    errors = {"": error} | OTHER_ERRORS.get(problem.removesuffix("-paper"), {})
+    errors = {name: jax.jit(fn) for name, fn in errors.items()}
+    curve, clock, times = [], Clock(), []
+
+    def measure(y, elapsed, cg_steps):
+        found = {name: float(fn(y)) for name, fn in errors.items()}
+        curve.append((elapsed, found.pop(""), cg_steps))
+        result = {
+            "curve": curve,
+            "compiling": clock.compiling,
+            "seconds_a_call": float(np.median(np.diff(times))) if times[1:] else np.nan,
+            "peak_gib": peak_gib(),
+            "other": found,
+            "device": jax.local_devices()[0].device_kind,
+        }
+        send(result)
+
+    def watch(y, cg_steps):
         jax.block_until_ready(y)
-        elapsed = times[-1] + time.perf_counter() - resumed
-        times.append(elapsed)
-        if elapsed > seconds:
-            break
+        times.append(elapsed := clock.stop())
         # Measuring after each of a peer's quick steps would take longer than they do.
-        if elapsed > curve[-1][0] + 0.01 * min(elapsed, 30):
-            curve.append((elapsed, float(error(y)), cg_steps))
-            last = y
-        if curve[-1][1] <= goal:
-            break
-        resumed = time.perf_counter()
-    others = OTHER_ERRORS.get(problem.removesuffix("-paper"), {})
-    at_once = optax_peers.STEPS_AT_ONCE if solver in optax_peers.SOLVERS else 1
-    return {
-        "curve": curve,
-        "first_result": times[1],
-        "seconds_a_step": float(np.median(np.diff(times[1:]))) / at_once,
-        "peak_gib": peak_gib(),
-        "other": {name: float(fn(last)) for name, fn in others.items()},
-        "device": jax.local_devices()[0].device_kind,
-    }
+        if elapsed > curve[-1][0] + 0.01 * min(elapsed, 30) or solver in OURS:
+            measure(y, elapsed, cg_steps)
+        clock.start()
+        return curve[-1][1] <= goal
 
-
-def in_own_process(fn, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(fn, *args).result()
+    measure(params, 0.0, 0)
+    clock.start()
+    SOLVERS[solver](residuals, params, args, watch)
 
 
 def race(problem, solver, seed, seconds, goal=0.0, resume=False):
-    """Rows of (seconds, error, CG steps so far), and the process's peak memory.
+    """A curve of (seconds, error, CG steps so far), and what the run cost.
 
     The clock counts tracing and compilation, but not the measuring of the error.
     Each result is saved as it arrives, and `resume` reads a saved one back.
     """
     path = RESULTS / f"{problem}-{solver}-{seed}-{seconds:.0f}s-{goal:g}.json"
     if not (resume and path.exists()):
-        result = in_own_process(_run, problem, solver, seed, seconds, goal)
+        with Worker(_run, problem, solver, seed, goal) as worker:
+            result = worker.receive()
+            while later := worker.receive(seconds - result["curve"][-1][0] + 1):
+                if later["curve"][-1][0] > seconds:
+                    break
+                result = later
         RESULTS.mkdir(exist_ok=True)
-        path.write_text(json.dumps(result))
+        path.write_text(json.dumps(result | {"failure": worker.failure}))
     return json.loads(path.read_text())
+
+
+def first_result(result):
+    return result["curve"][1][0] if result["curve"][1:] else float("inf")
 
 
 def time_to(result, goal):
@@ -139,8 +142,3 @@ def time_to(result, goal):
 
 def least_error(result):
     return float(np.nanmin([error for _, error, _ in result["curve"]]))
-
-
-def row(cells):
-    """A row of a Markdown table."""
-    return "| " + " | ".join(cells) + " |"

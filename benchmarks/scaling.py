@@ -3,17 +3,17 @@
 The problem is Kovasznay flow, at a fixed rank.
 """
 
-import itertools
 import statistics
-import time
 
 import jax
+import numpy as np
 
 import curvax as cx
 from examples import kovasznay
 from examples.problem import grid, perimeter
 
-from .race import hfngd, in_own_process, peak_gib, row
+from .measuring import in_own_process, peak_gib
+from .tables import Table
 
 RANK, STEPS = 250, 12
 # The network's width, and the points on a side of the grid and of the boundary.
@@ -27,8 +27,7 @@ def measure(width, side, edge):
     given = jax.vmap(kovasznay.exact_velocity)(boundary)
     args = grid(*kovasznay.BOX, side), boundary, given
     solver = cx.HFNGD(policy=cx.SketchPolicy(RANK))
-    steps = itertools.islice(hfngd(solver, residuals, params, args), STEPS + 1)
-    times = [time.perf_counter() for _ in steps]
+    run = cx.train(residuals, solver, params, args, max_steps=STEPS + 1, progress=False)
     peak = peak_gib()
 
     def fn(y, args):
@@ -44,21 +43,21 @@ def measure(width, side, edge):
     return (
         side**2 + 4 * edge,
         sum(leaf.size for leaf in jax.tree.leaves(params)),
-        statistics.median(b - a for a, b in itertools.pairwise(times)),
+        statistics.median(np.diff(run.history["seconds"])),
         held / 2**20,
         1024 * peak,
     )
 
 
 def main():
-    print(row(["points", "parameters", "seconds a step", "step, MiB", "process, MiB"]))
-    print(row(["---"] * 5))
+    header = "points", "parameters", "seconds a step", "step, MiB", "process, MiB"
+    table = Table("scaling", *header)
     base = None
     for size in SIZES.values():
         found = in_own_process(measure, *size)
         base = base or found
         pairs = zip(found, base, (",", ",", ".2f", ",.0f", ",.0f"), strict=True)
-        print(row(f"{x:{form}} ({x / b:.1f}×)" for x, b, form in pairs), flush=True)
+        table.add(*(f"{x:{form}} ({x / b:.1f}×)" for x, b, form in pairs))
 
 
 if __name__ == "__main__":

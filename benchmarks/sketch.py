@@ -1,43 +1,59 @@
-"""What 1,024 sketch rows cost, in products: `python -m benchmarks.sketch`."""
+"""What a sketch and its Gram matrix cost: `python -m benchmarks.sketch`."""
 
 import functools
-import statistics
-import timeit
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 
 import curvax as cx
+from curvax._linalg.sketch.kernel import lower_kernel
 from examples import kovasznay
 from examples.networks import forward_laplacian, nested_laplacian
 
+from .measuring import seconds_of
+from .tables import Table
 
-def seconds(fn, *args, **kwargs):
-    """The median time of a call, once compiled."""
-    call = functools.partial(fn, *args, **kwargs)
-    times = timeit.repeat(lambda: jax.block_until_ready(call()), number=1, repeat=8)
-    return statistics.median(times[1:])
+RANK, SIDE = 1024, 2048
+CASES = (
+    (50, "forward", forward_laplacian),
+    (50, "nested", nested_laplacian),
+    (100, "forward", forward_laplacian),
+)
+
+
+def seconds(fn, *args):
+    return seconds_of(functools.partial(eqx.filter_jit(fn), *args), 7)[1]
+
+
+def sketch(jacobian, key):
+    return cx.row_sketch(jacobian, RANK, key=key).factor
+
+
+def with_gram(jacobian, key, scale):
+    return lower_kernel(sketch(jacobian, key), scale, RANK)
 
 
 def main():
     jax.config.update("jax_enable_x64", True)
     key = jax.random.key(0)
-    multiply = eqx.filter_jit(lambda operator, v: operator.mv(v))
-    print("| width | Laplacian | product, ms | sketch, ms | sketch, in products |")
-    print("| --- " * 5 + "|")
-    for width in 50, 100:
-        for name, derivatives in (
-            ("forward", forward_laplacian),
-            ("nested", nested_laplacian),
-        ):
-            residuals, params, args, _ = kovasznay.problem(key, width, derivatives)
-            operator = cx.GaussNewtonLinearOperator(residuals, params, args)
-            product = seconds(multiply, operator, params)
-            sketch = seconds(cx.row_sketch, operator.jacobian, 1024, key=key)
-            print(
-                f"| {width} | {name} | {1e3 * product:.0f} | {1e3 * sketch:.0f} "
-                f"| {sketch / product:.1f} |"
-            )
+    square = jax.random.normal(key, (SIDE, SIDE))
+    header = "width", "Laplacian", "product, ms", "sketch, ms", "with YYᵀ, ms"
+    rates = "matmul, GFLOP/s", "share, at 2k²n", "share, at k²n"
+    table = Table("sketch", *header, *rates)
+    for width, name, derivatives in CASES:
+        residuals, params, args, _ = kovasznay.problem(key, width, derivatives)
+        operator = cx.GaussNewtonLinearOperator(residuals, params, args)
+        scale = jnp.ones(operator.in_size())
+        times = (
+            seconds(lambda operator, v: operator.mv(v), operator, params),
+            seconds(sketch, operator.jacobian, key),
+            seconds(with_gram, operator.jacobian, key, scale),
+        )
+        rate = 2 * SIDE**3 / seconds(jnp.matmul, square, square)
+        share = RANK**2 * len(scale) / times[-1] / rate
+        shares = f"{rate / 1e9:.0f}", f"{2 * share:.0%}", f"{share:.0%}"
+        table.add(width, name, *(f"{1e3 * x:.0f}" for x in times), *shares)
 
 
 if __name__ == "__main__":

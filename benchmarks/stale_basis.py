@@ -13,7 +13,7 @@ import lineax as lx
 import curvax as cx
 from examples import kovasznay
 
-from .race import hfngd
+from .tables import Table
 
 RANK, START, AGES, DAMPINGS = 20, 20, (0, 1, 3), (1e-2, 1e-4)
 MAX_STEPS = 500
@@ -33,15 +33,23 @@ def main():
     jax.config.update("jax_enable_x64", True)
     key = jax.random.key(0)
     residuals, params, args, _ = kovasznay.problem(key)
-    run = hfngd(cx.HFNGD.ugnng(1.0), residuals, params, args)
-    iterates = [y for y, _ in itertools.islice(run, START, START + max(AGES) + 1)]
+    iterates, steps = [], START + max(AGES) + 1
+    cx.train(
+        residuals,
+        cx.HFNGD.ugnng(1.0),
+        params,
+        args,
+        max_steps=steps,
+        callback=lambda run: iterates.append(run.value),
+    )
+    del iterates[:START]
     first = cx.GaussNewtonLinearOperator(residuals, iterates[0], args)
     pairs = cx.Lanczos()(first, RANK, key=key)
     top = cx.TruncatedEigenLinearOperator(pairs.eigenvalues, pairs.eigenvectors)
     print(f"λ₁ = {pairs.eigenvalues[0]:.1e}, λ_k = {pairs.eigenvalues[-1]:.1e}")
 
-    print("| damping | age of the basis, steps | none | paper | Nyström |")
-    print("| --- " * 5 + "|")
+    header = "damping", "age of the basis, steps", "none", "paper", "Nyström"
+    table = Table("stale-basis", *header)
     for damping, age in itertools.product(DAMPINGS, AGES):
         operator = cx.GaussNewtonLinearOperator(residuals, iterates[age], args, damping)
         choices = [
@@ -51,8 +59,7 @@ def main():
                 top, damping, complement=pairs.eigenvalues[-1] + damping
             ),
         ]
-        counts = " | ".join(str(cg_steps(operator, choice)) for choice in choices)
-        print(f"| {damping:.0e} | {age} | {counts} |", flush=True)
+        table.add(f"{damping:.0e}", age, *(cg_steps(operator, x) for x in choices))
 
 
 if __name__ == "__main__":

@@ -35,10 +35,10 @@ def residuals(params, args):
     return jnp.concatenate([mean_square_scaled(term) for term in terms])
 
 
-def problem(key):
+def problem(key, width=40):
     def error(params):
         t, x = grid(*BOX, 98).T
         return relative_error(jax.vmap(u, (None, 0, 0))(params, t, x), exact(t, x))
 
     args = grid(*BOX, 45), jnp.linspace(0, 1, 100)
-    return Problem(residuals, init_mlp(key, [2, 40, 40, 40, 1]), args, error)
+    return Problem(residuals, init_mlp(key, [2, *[width] * 3, 1]), args, error)
