@@ -237,6 +237,22 @@ def test_a_minimum_where_the_jacobian_is_singular():
     assert_allclose(2 * solution.stats["loss"], 124.362, rtol=1e-5)
 
 
+def test_no_start_succeeds_on_the_asymptote_of_that_function():
+    i = np.arange(1.0, 11)
+
+    def fit(start):
+        return solve(
+            lambda p: 2 + 2 * i - jnp.exp(i * p[0]) - jnp.exp(i * p[1]),
+            start,
+            throw=False,
+        )
+
+    fits = jax.vmap(fit)(np.random.default_rng(1).normal(size=(200, 2)))
+    succeeded = np.asarray(fits.result == optx.RESULTS.successful)
+    assert succeeded.sum() > 100
+    assert_allclose(2 * fits.stats["loss"][succeeded], 124.362, rtol=1e-5)
+
+
 def test_a_large_residual():
     """Brown and Dennis's function, whose published least sum is 85822.2."""
     t = np.arange(1, 21) / 5

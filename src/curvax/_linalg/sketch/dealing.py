@@ -1,5 +1,6 @@
 """Deal the points into buckets, evenly. All of this runs while tracing."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from .plan import Plan
 class Deal(NamedTuple):
     bucket_of: Int[ArrayLike, "*deals labels"]  # −1 for the label of zeros.
     # For each distinct contraction, the places that each bucket sums, padded with −1.
-    tables: dict[bytes, Int[ArrayLike, "*deals buckets width"]]
+    tables: Mapping[bytes, Int[ArrayLike, "*deals buckets width"]]
 
 
 def place_in_group(groups: Labels) -> Labels:
@@ -38,7 +39,9 @@ def deal(plan: Plan, buckets: int, seed: int = 0) -> Deal:
     return Deal(bucket[plan.point_of], tables)
 
 
-def _table(bucket: Labels, buckets: int) -> Int[np.ndarray, "buckets width"]:
+def _table(
+    bucket: Int[np.ndarray, " places"], buckets: int
+) -> Int[np.ndarray, "buckets width"]:
     places = np.flatnonzero(bucket >= 0)
     column = place_in_group(bucket[places])
     table = np.full((buckets, column.max(initial=-1) + 1), -1, np.int32)

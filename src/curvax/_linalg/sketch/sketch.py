@@ -133,7 +133,7 @@ def draw(plan: Plan, unknowns: Structure, rank: int, key: PRNGKeyArray) -> RowSk
     heads = devices.replicate(_coins(key, (passes, plan.residuals)))
     signs = devices.replicate(jnp.where(heads, size, -size))
     factor = devices.split(jnp.zeros((rank, plan.unknowns), dtype_of(unknowns)), 1)
-    indices = np.arange(passes, dtype=np.int32)
+    indices = jnp.arange(passes, dtype=jnp.int32)
     factor, bucket_of = jax.lax.scan(add_pass, factor, (indices, signs))
     return RowSketch(factor, unknowns, signs, bucket_of, plan.kind())
 

@@ -34,6 +34,11 @@ class Shape(NamedTuple):
     dtype: jnp.dtype
     memory: int  # The bytes that a whole step may hold on each device.
 
+    @property
+    def is_fit(self) -> bool:
+        """Whether the problem is taken for a curve fit, and not for a network."""
+        return self.unknowns <= 32
+
 
 class Model:
     """A residual function and its linearisation at `y`.

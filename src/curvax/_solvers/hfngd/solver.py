@@ -33,8 +33,6 @@ from .policies.eigen import EigenPolicy
 from .policies.sketch import SketchPolicy
 from .stopping import Watch, observe, start_watch
 
-# Up to this many unknowns a problem is taken for a curve fit, not a network.
-_MAX_FIT_UNKNOWNS = 32
 # Up to this (m + n)n², QR of J compiles sooner than a sketch by more than it loses in
 # its steps. A model with layers takes tens of steps, and any other fit a few.
 _MAX_DENSE_WORK, _MAX_DENSE_WORK_WITH_LAYERS = 10**8, 10**7
@@ -128,15 +126,14 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         n, m, *_ = model.shape
         matrices = sum(x.ndim > 1 for x in jax.tree.leaves(model.linear.inputs))
         most = _MAX_DENSE_WORK_WITH_LAYERS if matrices > 1 else _MAX_DENSE_WORK
-        small = n <= _MAX_FIT_UNKNOWNS or (m + n) * n**2 <= most
+        small = model.shape.is_fit or (m + n) * n**2 <= most
         if small and dense_entries(model.shape) <= spare_entries(model):
             return DensePolicy()
         # Only the dense policy can do without one of Jv and Jᵀw.
         return SketchPolicy() if model.linear.is_two_way() else DensePolicy()
 
     def _control(self, shape: Shape) -> AbstractStepControl:
-        fit = shape.unknowns <= _MAX_FIT_UNKNOWNS
-        return self.control or (CautiousControl() if fit else BoldControl())
+        return self.control or (CautiousControl() if shape.is_fit else BoldControl())
 
     def init(
         self,
@@ -289,8 +286,7 @@ def _advance(
 
     residual_rtol = solver.residual_rtol
     if residual_rtol is None:
-        fit = model.shape.unknowns <= _MAX_FIT_UNKNOWNS
-        residual_rtol = 0.0 if fit else model.eps ** (1 / 3)
+        residual_rtol = 0.0 if model.shape.is_fit else model.eps ** (1 / 3)
     watch, lowest, accepted, is_best, retry = observe(
         state.watch, model, curvature, report, solver.rtol, residual_rtol
     )

@@ -125,7 +125,10 @@ def _survey(
     slope = jnp.maximum(10 * jnp.sqrt(noise), rtol)
     sloped = gradient > jnp.minimum(10 * noise, 1e4 * model.eps) * scaled
     dim = (scaled > 0) & (scaled <= 1e-3 / len(y) ** 0.5) & (y >= nil)
-    mattered = (former * y > model.size) & (columns * y <= model.eps * model.size)
+    # A network may lose a unit and be none the worse, so it takes more to count.
+    fit = model.eps ** (1 / 3), model.eps ** (2 / 3), _GROWTH
+    much, nothing, growth = fit if model.shape.is_fit else (1, model.eps, _GROWTH**2)
+    mattered = (former * y > much * model.size) & (columns * y <= nothing * model.size)
     terms = _Survey(
         length=(scaled * x) ** 2,
         scaled_length=x**2,
@@ -139,7 +142,7 @@ def _survey(
         hidden=dim & sloped,
         grown=(columns * y > model.size) & (y > _GROWTH * sizes.extent),
         changed=jnp.maximum(columns, then) > _GROWTH * jnp.minimum(columns, then),
-        lost=mattered & (y > _GROWTH**2 * start) & (start > 0),
+        lost=mattered & (y > growth * start) & (start > 0),
         nonfinite=~jnp.isfinite(columns),
     )
     totals = zip(sums(*terms), terms, strict=True)
