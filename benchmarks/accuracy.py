@@ -85,8 +85,12 @@ def main(arguments=None):
         table.add(problem, "HFNGD", *cells(ours))
         limits = [10 * min(time_to(run, GOAL), SECONDS) for run in ours]
         for peer in options.peers:
-            theirs = [race(problem, peer, i, limits[i], GOAL, resume) for i in seeds]
-            runs[problem][peer] = theirs
+            runs[problem][peer] = theirs = []
+            for seed in seeds:
+                theirs.append(race(problem, peer, seed, limits[seed], GOAL, resume))
+                # Once most seeds have reached no goal, the rest cannot move a median.
+                if 2 * sum(least_error(x) > SHOWN[0] for x in theirs) > len(seeds):
+                    break
             table.add(problem, peer, *cells(theirs))
         draw(runs, RESULTS / "accuracy.png")
 
