@@ -81,10 +81,15 @@ def check_count(count: object, name: str) -> None:
         raise ValueError(f"`{name}` is {count!r}. Pass a Python integer ≥ 1.")
 
 
+def check_setting(name: str, value: object, sound: ArrayLike, wanted: str) -> None:
+    """Refuse a value that is known not to be `sound`. A traced one passes."""
+    if not isinstance(sound, Tracer) and not sound:
+        raise ValueError(f"`{name}` is {value}. Pass {wanted}.")
+
+
 def check_tolerances(**tolerances: float) -> None:
     for name, value in tolerances.items():
-        if not isinstance(value, Tracer) and not value >= 0:
-            raise ValueError(f"`{name}` is {value}. Pass a tolerance ≥ 0.")
+        check_setting(name, value, value >= 0, "a tolerance ≥ 0")
 
 
 def check_shapes(tree: PyTree, expected: Structure, name: str) -> None:

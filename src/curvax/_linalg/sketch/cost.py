@@ -49,6 +49,9 @@ def affordable_rank(plan: Plan, max_rank: int, entries: int, devices: int = 1) -
     # A row that is cheaper than its share of YYᵀ is never the larger cost.
     if 2 * plan.bucket_work() > wanted * plan.unknowns:
         wanted = min(wanted, max(_MAX_PASSES // 2, work // plan.bucket_work()))
+    # The fold is smaller at a power of two, so such a rank may fit where less does not.
+    if sketch_entries(plan, wanted, devices) <= entries:
+        return wanted
     ranks = range(min(LEAST_RANK, wanted), wanted + 1)
     fitting = bisect.bisect(
         ranks, entries, key=lambda rank: sketch_entries(plan, rank, devices)

@@ -39,15 +39,21 @@ def split(structure: Structure, flat: Array) -> PyTree[Array]:
     leaves, treedef = jax.tree.flatten(structure)
     if len(leaves) == 1 or len(flat) <= _FEW:
         return unravel(structure, flat)
-    starts = np.cumsum([0, *map(size_of, leaves[:-1])]).astype(np.uint32)
+    parts = _cut(flat, tuple(map(size_of, leaves)))
+    return treedef.unflatten(map(unravel, leaves, parts))
+
+
+@jax.jit(static_argnums=1)
+def _cut(flat: Array, sizes: tuple[int, ...]) -> list[Array]:
+    starts = np.cumsum([0, *sizes[:-1]]).astype(np.uint32)
     always, starts = jax.lax.optimization_barrier((np.True_, [*starts]))
 
     def cut() -> list[Array]:
-        pairs = zip(starts, map(size_of, leaves), strict=True)
+        pairs = zip(starts, sizes, strict=True)
         return [jax.lax.dynamic_slice_in_dim(flat, *pair) for pair in pairs]
 
     # On a CPU, fusion ignores barriers, but stops at a conditional.
-    return treedef.unflatten(map(unravel, leaves, jax.lax.cond(always, cut, cut)))
+    return jax.lax.cond(always, cut, cut)
 
 
 class Packed(eqx.Module, Generic[_Tree]):

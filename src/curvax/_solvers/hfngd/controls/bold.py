@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ...._checks import check_setting
 from ...._trees import binary_scale, norm, reciprocal
 from ..model import Model, Scalar, Shape, Unknowns
 from ..parts import (
@@ -58,10 +59,9 @@ class BoldControl(AbstractStepControl):
     corrections: int = 6
 
     def __check_init__(self) -> None:
-        if not 0 <= self.gain < 1:
-            raise ValueError(f"`gain` is {self.gain}. Pass a fraction in [0, 1).")
-        if not self.corrections >= 0:
-            raise ValueError(f"`corrections` is {self.corrections}. Pass a count ≥ 0.")
+        gain, count = self.gain, self.corrections
+        check_setting("gain", gain, (gain >= 0) & (gain < 1), "a fraction in [0, 1)")
+        check_setting("corrections", count, count >= 0, "a count ≥ 0")
 
     def init(self, shape: Shape) -> _State:
         damping = jnp.asarray(_FIRST_DAMPING, shape.dtype)

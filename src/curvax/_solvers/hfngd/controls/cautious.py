@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from ...._checks import check_setting
 from ...._trees import reciprocal
 from ..fusion import Packed, sums
 from ..model import Model, Scalar, Shape, Unknowns
@@ -37,8 +38,7 @@ class CautiousControl(AbstractStepControl):
     max_bend: float = 0.375
 
     def __check_init__(self) -> None:
-        if not self.max_bend > 0:
-            raise ValueError(f"`max_bend` is {self.max_bend}. Pass a ratio > 0.")
+        check_setting("max_bend", self.max_bend, self.max_bend > 0, "a ratio > 0")
 
     def init(self, shape: Shape) -> Packed[_State]:
         one = jnp.ones((), shape.dtype)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ...._checks import check_count
+from ...._checks import check_count, check_setting
 from ..model import Model, Scalar, Unknowns
 from ..parts import AbstractCurvature, AbstractStepControl, Flag, Report
 
@@ -29,8 +29,7 @@ class LineSearchControl(AbstractStepControl):
     max_cg_steps: int = 1000
 
     def __check_init__(self) -> None:
-        if not self.cap > 0:
-            raise ValueError(f"`cap` is {self.cap}. Pass a damping > 0.")
+        check_setting("cap", self.cap, self.cap > 0, "a damping > 0")
         check_count(self.max_cg_steps, "max_cg_steps")
 
     def prepare(

@@ -173,6 +173,7 @@ class _Sketched(AbstractCurvature):
 
     def factor(self, damping: Scalar) -> Factor:
         ranks, first = self.ranks, jnp.maximum(damping, self.least_shift)
+        most = 8**5 * first
 
         def cholesky(index: int, kernel: Squares, shift: Scalar) -> tuple:
             lower, probed = shifted_cholesky(_square(ranks, index, kernel), shift)
@@ -185,8 +186,8 @@ class _Sketched(AbstractCurvature):
 
         def failed(last: Factor) -> Flag:
             """Near the floor, rounding in YYᵀ can outweigh the shift."""
-            untried = last.fill < 0
-            return untried | (jnp.isnan(last.fill) & (last.shift < 8**5 * first))
+            untried, can_rise = last.fill < 0, (last.shift > 0) & (last.shift < most)
+            return untried | (jnp.isnan(last.fill) & can_rise)
 
         blank = jax.tree.map(jnp.zeros_like, self.kernel)
         start = Factor(damping, first / 8, -jnp.ones_like(first), blank)
