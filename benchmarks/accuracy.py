@@ -1,6 +1,7 @@
 """Seconds to a given error, against every peer: `python -m benchmarks.accuracy`.
 
-A peer is stopped at ten times what `HFNGD()` took to reach `GOAL` from that seed.
+A peer is stopped at ten times what `HFNGD()` took to reach `GOAL` from that seed, or
+when it reaches `GOAL` itself.
 """
 
 import argparse
@@ -15,11 +16,11 @@ from matplotlib.figure import Figure
 import curvax as cx
 
 from .measuring import in_own_process
-from .race import PEERS, PROBLEMS, first_result, least_error, race, time_to
+from .race import PEERS, PROBLEMS, least_error, race, time_to
 from .tables import RESULTS, Table, spread
 
 GOAL, LAST_GOAL = 1e-4, 1e-8
-SHOWN = 1e-2, 1e-3, GOAL, 1e-6, LAST_GOAL
+RACED, OURS_ALONE = (1e-2, 1e-3, GOAL), (1e-6, LAST_GOAL)
 SECONDS = 120
 DEFAULT_PEERS = [name for name in PEERS if name not in ("SGD", "randngd-Nystrom")]
 
@@ -37,14 +38,18 @@ def one_call(problem, seed, steps):
     return time.perf_counter() - began, float(error(fit.value))
 
 
+def times_to(runs, goals):
+    return [spread([time_to(run, goal) for run in runs]) for goal in goals]
+
+
 def cells(runs):
-    if failure := runs[0]["failure"]:
-        return failure, *["–"] * (len(SHOWN) + 2)
+    least = median(map(least_error, runs))
+    failures = sorted({run["failure"] for run in runs} - {None})
     return (
+        len(runs),
         spread([run["compiling"] or np.inf for run in runs]),
-        spread([first_result(run) for run in runs]),
-        *(spread([time_to(run, goal) for run in runs]) for goal in SHOWN),
-        f"{median(map(least_error, runs)):.1e}",
+        *times_to(runs, RACED),
+        ", ".join(failures) or ("" if least <= GOAL else f"{least:.1e}"),
     )
 
 
@@ -59,6 +64,7 @@ def draw(runs, path):
             curves[solver] = np.array(order[len(order) // 2]["curve"]).T[:2]
         label = "relative L2 error" if panel is panels[0] else ""
         cx.plot_convergence(curves, panel, xlabel="seconds", ylabel=label)
+        panel.set_ylim(bottom=GOAL / 2)  # The peers are stopped at the goal.
         panel.set_title(problem.title())
         panel.get_legend().remove()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
@@ -76,8 +82,8 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     seeds, resume = range(options.seeds), options.resume
 
-    goals = (f"to {goal:.0e}" for goal in SHOWN)
-    header = "problem", "solver", "compiling", "first result", *goals, "least error"
+    goals = (f"to {goal:.0e}" for goal in RACED)
+    header = "problem", "solver", "seeds", "compiling", *goals, "error when stopped"
     table, runs = Table("accuracy", *header), {}
     for problem in options.problems:
         ours = [race(problem, "HFNGD", i, SECONDS, LAST_GOAL, resume) for i in seeds]
@@ -88,21 +94,23 @@ def main(arguments=None):
             runs[problem][peer] = theirs = []
             for seed in seeds:
                 theirs.append(race(problem, peer, seed, limits[seed], GOAL, resume))
-                # Once most seeds have reached no goal, the rest cannot move a median.
-                if 2 * sum(least_error(x) > SHOWN[0] for x in theirs) > len(seeds):
+                # Once most seeds reach no goal, the rest cannot move a median time.
+                if 2 * sum(least_error(x) > RACED[0] for x in theirs) > len(seeds):
                     break
             table.add(problem, peer, *cells(theirs))
         draw(runs, RESULTS / "accuracy.png")
 
-    table = Table("one-call", "problem", "steps", "seconds", "error")
+    goals = (f"to {goal:.0e}" for goal in OURS_ALONE)
+    header = "problem", *goals, "last error", "steps", "one call, s", "its error"
+    table = Table("ours-alone", *header)
     for problem, solvers in runs.items():
-        steps = [
-            sum(x < time_to(run, GOAL) for x, *_ in run["curve"])
-            for run in solvers["HFNGD"]
-        ]
+        ours = solvers["HFNGD"]
+        steps = [sum(x < time_to(run, GOAL) for x, *_ in run["curve"]) for run in ours]
         calls = [in_own_process(one_call, problem, i, steps[i]) for i in seeds]
         seconds, errors = zip(*calls, strict=True)
-        table.add(problem, spread(steps, ".0f"), spread(seconds), spread(errors, ".1e"))
+        last = spread([run["curve"][-1][1] for run in ours], ".1e")
+        call = spread(steps, ".0f"), spread(seconds), spread(errors, ".1e")
+        table.add(problem, *times_to(ours, OURS_ALONE), last, *call)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def _point_terms(residuals, args):
 
 
 def randngd(kind, residuals, params, args):
-    """Its README's Nyström setting, or RPCholesky as its Kovasznay example has it."""
+    """Its README's Nyström setting, or RPCholesky with its Kovasznay damping."""
     import randngd  # Importing it changes JAX's settings.
 
     metric = randngd.metrics.gauss_newton(_point_terms(residuals, args), params)

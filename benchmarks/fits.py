@@ -22,6 +22,7 @@ import optimistix as optx
 import curvax as cx
 
 from . import nist
+from .tables import Table
 
 TOLERANCES = 10.0 ** -np.arange(3, 13)
 SOLVERS = {
@@ -69,10 +70,6 @@ def solved(outcome, expected, atol=0):
     return np.sum(success & np.isclose(value, expected, 1e-6, atol).all(axis=-1))
 
 
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
 def run_nist(names):
     folder = os.environ.get("CURVAX_REFERENCE_DATA")
     paths = [Path(folder or "", "nist", f"{name}.dat") for name in names or nist.MODELS]
@@ -88,8 +85,14 @@ def run_nist(names):
             compiling[name].append(took)
             runs[name] += [(fn, start, data, certified) for start in starts]
 
-    row("solver", "tolerance", f"solved, of {len(runs[ours])}", "ms", "compiling, s")
-    row(*["---"] * 5)
+    header = (
+        "solver",
+        "tolerance",
+        f"solved, of {len(runs[ours])}",
+        "ms",
+        "compiling, s",
+    )
+    table = Table("nist", *header)
     outcomes = {}
     for name, fits in runs.items():
         hits = np.array(
@@ -103,7 +106,7 @@ def run_nist(names):
         times = np.array([seconds(*fit[:3], tolerance, repeat=21) for fit in fits])
         outcomes[name] = times, hits[loosest] == 1
         total = f"{1e3 * times.sum():.1f}", f"{sum(compiling[name]):.1f}"
-        row(name, f"{tolerance:.0e}", hits[loosest].sum(), *total)
+        table.add(name, f"{tolerance:.0e}", hits[loosest].sum(), *total)
 
     both = outcomes[ours][1] & outcomes[peer][1]
     times = outcomes[ours][0][both], outcomes[peer][0][both]
@@ -137,8 +140,8 @@ def run_batch(count=10_000):
         a, b, c = a - step[:, 0], b - step[:, 1], c - step[:, 2]
     expected = np.hstack([a, b, c])
 
-    row("solver", "tolerance", f"solved, of {count:,}", "ms", "compiling, s")
-    row(*["---"] * 5)
+    header = "solver", "tolerance", f"solved, of {count:,}", "ms", "compiling, s"
+    table = Table("many-fits", *header)
     for name in SOLVERS:
         batched = jax.vmap(fitter(name, residuals), (None, 0, None))
         fn, took = compiled(batched, start, data, TOLERANCES[0])
@@ -149,7 +152,9 @@ def run_batch(count=10_000):
             hits.append(solved(outcome, expected, [0, 0, 1e-6]))
         tolerance = TOLERANCES[np.argmax(hits)]
         median = seconds(fn, start, data, tolerance, repeat=5)
-        row(name, f"{tolerance:.0e}", max(hits), f"{1e3 * median:.0f}", f"{took:.2f}")
+        table.add(
+            name, f"{tolerance:.0e}", max(hits), f"{1e3 * median:.0f}", f"{took:.2f}"
+        )
 
 
 def main(part=None, *names):

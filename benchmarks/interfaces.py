@@ -83,7 +83,11 @@ def calls(width, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a pattern for the calls to time")
+    parser.add_argument(
+        "--only",
+        default="",
+        help="a pattern for the calls to time; loading needs `train`",
+    )
     only = parser.parse_args().only
     jax.config.update("jax_enable_x64", True)
     jnp.linalg.qr(jnp.eye(2))  # JAX loads LAPACK on its first use.

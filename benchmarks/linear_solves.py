@@ -92,6 +92,7 @@ def main():
             ]
             whole, compiled = zip(*runs, strict=True)
             if solver is curvax_pcg:
+                assert np.all(np.isfinite(whole)), "Our solve missed its tolerance."
                 limits = [10 * seconds for seconds in whole]
             table.add(
                 f"{damping:.0e}", solver.__name__, spread(whole), spread(compiled)

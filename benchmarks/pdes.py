@@ -53,9 +53,15 @@ def main():
     for problem, panel in zip(options.problems, panels, strict=True):
         curves = {}
         for solver in options.solvers:
-            run = race(problem + size, solver, *limits)
+            try:
+                run = race(problem + size, solver, *limits)
+            except RuntimeError as error:  # Its process has printed the cause.
+                table.add(problem, solver, error)
+                continue
             table.add(problem, solver, *cells(run), run["device"])
             curves[solver] = np.array(run["curve"]).T[:2]
+        if not curves:
+            continue
         label = "relative L2 error" if panel is panels[0] else ""
         cx.plot_convergence(curves, panel, xlabel="seconds", ylabel=label)
         panel.set_title(problem)

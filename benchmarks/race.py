@@ -122,7 +122,8 @@ def race(problem, solver, seed, seconds, goal=0.0, resume=False):
     path = RESULTS / f"{problem}-{solver}-{seed}-{seconds:.0f}s-{goal:g}.json"
     if not (resume and path.exists()):
         with Worker(_run, problem, solver, seed, goal) as worker:
-            result = worker.receive()
+            if not (result := worker.receive()):
+                raise RuntimeError("The problem itself does not fit in memory.")
             while later := worker.receive(seconds - result["curve"][-1][0] + 1):
                 if later["curve"][-1][0] > seconds:
                     break
@@ -130,10 +131,6 @@ def race(problem, solver, seed, seconds, goal=0.0, resume=False):
         RESULTS.mkdir(exist_ok=True)
         path.write_text(json.dumps(result | {"failure": worker.failure}))
     return json.loads(path.read_text())
-
-
-def first_result(result):
-    return result["curve"][1][0] if result["curve"][1:] else float("inf")
 
 
 def time_to(result, goal):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import curvax as cx
-from curvax._linalg.sketch.kernel import lower_kernel
+from curvax._linalg.sketch.kernel import _BLOCK, lower_kernel
 from examples import kovasznay
 from examples.networks import forward_laplacian, nested_laplacian
 
@@ -39,7 +39,7 @@ def main():
     key = jax.random.key(0)
     square = jax.random.normal(key, (SIDE, SIDE))
     header = "width", "Laplacian", "product, ms", "sketch, ms", "with YYᵀ, ms"
-    rates = "matmul, GFLOP/s", "share, at 2k²n", "share, at k²n"
+    rates = "matmul, GFLOP/s", "share of that"
     table = Table("sketch", *header, *rates)
     for width, name, derivatives in CASES:
         residuals, params, args, _ = kovasznay.problem(key, width, derivatives)
@@ -51,8 +51,9 @@ def main():
             seconds(with_gram, operator.jacobian, key, scale),
         )
         rate = 2 * SIDE**3 / seconds(jnp.matmul, square, square)
-        share = RANK**2 * len(scale) / times[-1] / rate
-        shares = f"{rate / 1e9:.0f}", f"{2 * share:.0%}", f"{share:.0%}"
+        # Only the blocks of one triangle count, and none of the sketch's own work.
+        share = RANK * (RANK + _BLOCK) * len(scale) / times[-1] / rate
+        shares = f"{rate / 1e9:.0f}", f"{share:.0%}"
         table.add(width, name, *(f"{1e3 * x:.0f}" for x in times), *shares)
 
 
