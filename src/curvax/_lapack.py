@@ -1,10 +1,16 @@
 """LAPACK calls that cannot hang under `vmap`, for the reason in `one_at_a_time`."""
 
+import os
+
 import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 from jaxtyping import Array, Float
 
 from ._devices import one_at_a_time
+
+# After each call OpenBLAS's threads spin for 2²⁸ cycles or so, on the cores that XLA
+# needs next. It reads this exponent on loading, which JAX leaves until first use.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 
 @one_at_a_time
