@@ -110,7 +110,10 @@ def test_a_woodbury_preconditioner_saves_steps_and_survives_grad(solver):
 @pytest.mark.parametrize("name", ["bcsstk03", "gr_30_30"])
 def test_reference_matrices(name, reference_data):
     matrix = (
-        scipy.io.mmread(reference_data / "matrices" / f"{name}.mtx").toarray() * 1.0
+        scipy.io.mmread(
+            reference_data / "matrices" / f"{name}.mtx", spmatrix=False
+        ).toarray()
+        * 1.0
     )
     x = np.ones(len(matrix))
     solution = solve(positive(matrix), matrix @ x, cx.PCG(1e-14))

@@ -120,7 +120,9 @@ def test_a_decaying_spectrum_takes_few_more_products_than_pairs():
 @both
 @pytest.mark.parametrize("name", ["bcsstk03", "gr_30_30"])
 def test_reference_matrices(solver, name, reference_data):
-    sparse = scipy.io.mmread(reference_data / "matrices" / f"{name}.mtx").astype(float)
+    sparse = scipy.io.mmread(
+        reference_data / "matrices" / f"{name}.mtx", spmatrix=False
+    ).astype(float)
 
     def mv(v):
         return jnp.zeros_like(v).at[sparse.row].add(sparse.data * v[sparse.col])

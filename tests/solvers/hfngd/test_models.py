@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optimistix as optx
 import pytest
-from flax import linen, nnx
+from flax import linen
 from jax.experimental.jet import jet
 from jax.flatten_util import ravel_pytree
 
@@ -40,6 +40,8 @@ def flax_linen():
 
 
 def flax_nnx():
+    # NNX imports private names of JAX, and so can lag behind its latest release.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     settings = {"rngs": nnx.Rngs(0), "param_dtype": float}
     first, second = (nnx.Linear(n, WIDTH, **settings) for n in (2, WIDTH))
     last = nnx.Linear(WIDTH, 1, **settings)
