@@ -22,7 +22,7 @@ from .tables import RESULTS, Table, spread
 GOAL, LAST_GOAL = 1e-4, 1e-8
 RACED, OURS_ALONE = (1e-2, 1e-3, GOAL), (1e-6, LAST_GOAL)
 SECONDS = 120
-DEFAULT_PEERS = [name for name in PEERS if name not in ("SGD", "randngd-Nystrom")]
+DEFAULT_PEERS = [name for name in PEERS if name != "SGD"]
 
 
 def one_call(problem, seed, steps):
@@ -46,7 +46,6 @@ def cells(runs):
     least = median(map(least_error, runs))
     failures = sorted({run["failure"] for run in runs} - {None})
     return (
-        len(runs),
         spread([run["compiling"] or np.inf for run in runs]),
         *times_to(runs, RACED),
         ", ".join(failures) or ("" if least <= GOAL else f"{least:.1e}"),
@@ -83,7 +82,7 @@ def main(arguments=None):
     seeds, resume = range(options.seeds), options.resume
 
     goals = (f"to {goal:.0e}" for goal in RACED)
-    header = "problem", "solver", "seeds", "compiling", *goals, "error when stopped"
+    header = "problem", "solver", "compiling", *goals, "error when stopped"
     table, runs = Table("accuracy", *header), {}
     for problem in options.problems:
         ours = [race(problem, "HFNGD", i, SECONDS, LAST_GOAL, resume) for i in seeds]
@@ -91,12 +90,8 @@ def main(arguments=None):
         table.add(problem, "HFNGD", *cells(ours))
         limits = [10 * min(time_to(run, GOAL), SECONDS) for run in ours]
         for peer in options.peers:
-            runs[problem][peer] = theirs = []
-            for seed in seeds:
-                theirs.append(race(problem, peer, seed, limits[seed], GOAL, resume))
-                # Once most seeds reach no goal, the rest cannot move a median time.
-                if 2 * sum(least_error(x) > RACED[0] for x in theirs) > len(seeds):
-                    break
+            theirs = [race(problem, peer, i, limits[i], GOAL, resume) for i in seeds]
+            runs[problem][peer] = theirs
             table.add(problem, peer, *cells(theirs))
         draw(runs, RESULTS / "accuracy.png")
 

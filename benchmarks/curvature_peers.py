@@ -12,6 +12,9 @@ from jax.flatten_util import ravel_pytree
 
 from .optax_peers import STEPS_AT_ONCE, loss_of
 
+# Importing these changes JAX's settings, so only a process that runs one does.
+PACKAGES = {"SSBroyden": "ssbroyden_optimistix", "randngd": "randngd"}
+
 
 def _stepped(solver, objective, params, args, at_once=1):
     def fn(y, args):
@@ -57,7 +60,7 @@ def levenberg_marquardt(linear_solver, *problem):
 
 
 def ssbroyden(*problem):
-    import ssbroyden_optimistix  # Importing it changes JAX's settings.
+    import ssbroyden_optimistix
 
     solver = ssbroyden_optimistix.SSBroyden(rtol=0, atol=0)
     return _minimised(solver, *problem, STEPS_AT_ONCE)
@@ -79,7 +82,7 @@ def _point_terms(residuals, args):
 
 def randngd(kind, residuals, params, args):
     """Its README's Nyström setting, or RPCholesky with its Kovasznay damping."""
-    import randngd  # Importing it changes JAX's settings.
+    import randngd
 
     metric = randngd.metrics.gauss_newton(_point_terms(residuals, args), params)
     if kind == "nystrom":

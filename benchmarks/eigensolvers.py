@@ -5,6 +5,7 @@
 """
 
 import argparse
+from statistics import median
 
 import equinox as eqx
 import jax
@@ -18,6 +19,7 @@ import curvax as cx
 from examples import kovasznay
 
 from .measuring import Clock, Worker
+from .tables import Table, spread
 
 jax.config.update("jax_enable_x64", True)
 
@@ -59,17 +61,13 @@ def times(operator, columns):
     return jax.lax.map(flat(operator), columns.T).T
 
 
-def random(*shape):
-    return np.random.default_rng(0).normal(size=shape)
-
-
 # Each solver imports what it needs and returns the call to time. The peers test each
 # residual against its own eigenvalue, which is stricter than is asked here, so those
 # with a test are told λ₁ and work on A + λ₁I.
 
 
-def curvax_lanczos(operator, k, top):
-    key = jax.random.key(0)
+def curvax_lanczos(operator, k, top, rng):
+    key = jax.random.key(rng.integers(2**31))
 
     def run():
         solution = cx.Lanczos(rtol=TOLERANCE)(operator, k, key=key)
@@ -78,7 +76,7 @@ def curvax_lanczos(operator, k, top):
     return run
 
 
-def scipy_eigsh(operator, k, top, ncv, tol):
+def scipy_eigsh(operator, k, top, rng, ncv, tol):
     from scipy.sparse import diags_array, eye_array, kronsum
     from scipy.sparse.linalg import LinearOperator, eigsh
 
@@ -92,13 +90,14 @@ def scipy_eigsh(operator, k, top, ncv, tol):
         shifted = (kronsum(line, line) + top * eye_array(n)).todia()
 
     def run():
-        values, vectors = eigsh(shifted, k, which="LA", ncv=ncv, tol=tol, v0=random(n))
+        start = rng.normal(size=n)
+        values, vectors = eigsh(shifted, k, which="LA", ncv=ncv, tol=tol, v0=start)
         return values - top, vectors
 
     return run
 
 
-def jax_lobpcg(operator, k, top):
+def jax_lobpcg(operator, k, top, rng):
     from jax.experimental.sparse.linalg import lobpcg_standard
 
     n = operator.in_size()
@@ -110,10 +109,10 @@ def jax_lobpcg(operator, k, top):
         values, vectors, _ = lobpcg_standard(shifted, start, 10**5, TOLERANCE / 40 / n)
         return values - top, vectors
 
-    return lambda: solve(operator, random(n, k))
+    return lambda: solve(operator, rng.normal(size=(n, k)))
 
 
-def matfree_lanczos(operator, k, top, steps):
+def matfree_lanczos(operator, k, top, rng, steps):
     from matfree import decomp, eig
 
     @eqx.filter_jit
@@ -122,10 +121,10 @@ def matfree_lanczos(operator, k, top, steps):
         values, rows = eigh(flat(operator), start)
         return values[-k:], rows[-k:].T
 
-    return lambda: solve(operator, random(operator.in_size()))
+    return lambda: solve(operator, rng.normal(size=operator.in_size()))
 
 
-def cola_lanczos(operator, k, top, steps):
+def cola_lanczos(operator, k, top, rng, steps):
     import cola
 
     n = operator.in_size()
@@ -139,20 +138,18 @@ def cola_lanczos(operator, k, top, steps):
         values, vectors = cola.eig(cola.SelfAdjoint(matrix), k, "LM", method)
         return values, vectors.to_dense()
 
-    return lambda: solve(operator, random(n))
+    return lambda: solve(operator, rng.normal(size=n))
 
 
-PEERS = ["scipy_eigsh", "jax_lobpcg", "matfree_lanczos", "cola_lanczos"]
-
-
-def measure(solver, problem, size, k, top, setting, send):
+def measure(solver, problem, size, k, seed, top, setting, send):
     """In a new process: time one call, then check its answer."""
     operator = jax.block_until_ready(PROBLEMS[problem][0](size))
-    run, clock = solver(operator, k, top, **setting), Clock()
+    run = solver(operator, k, top, np.random.default_rng(seed), **setting)
+    clock = Clock()
     send("started")
     clock.start()
     values, vectors = jax.block_until_ready(run())
-    send((clock.stop(), clock.compiling))
+    send((clock.stop(), clock.seconds - clock.compiling))
 
     values = np.asarray(values)
     vectors = np.concatenate([x.reshape(-1, k) for x in jax.tree.leaves(vectors)])
@@ -163,54 +160,61 @@ def measure(solver, problem, size, k, top, setting, send):
 
 
 def attempt(limit, *job):
-    """(seconds, seconds compiling, soundness, eigenvalues), or None if stopped."""
+    """(seconds, seconds not compiling, soundness, eigenvalues), or None if stopped."""
     with Worker(measure, *job) as worker:
         worker.receive()
         seconds = worker.receive(limit)
         return seconds and (*seconds, *worker.receive())
 
 
-def speed(problem, size, k, names):
-    def report(name, setting, text):
-        label = " ".join([name, *(f"{key}={value}" for key, value in setting.items())])
-        print(f"{problem} {size}, k = {k}: {label:34} {text}", flush=True)
+def ladders(problem, k):
+    """Each peer's lists of settings. In a list, the first that is right counts."""
+    # matfree and CoLA have no test of convergence. They get the fewest steps that
+    # suffice, to a factor of two, and are not charged for the runs that failed.
+    steps = [{"steps": k + PROBLEMS[problem][2](k) * 2**i} for i in range(4)]
+    # eigsh finds a second copy only by rounding, for which it may need a lower `tol`.
+    bases = [
+        [{"ncv": ncv, "tol": tol} for tol in (TOLERANCE / 2, 1e-12, 0)]
+        for ncv in sorted({2 * k + 1, max(2 * k + 1, 40)})
+    ]
+    return {
+        scipy_eigsh: bases,
+        jax_lobpcg: [[{}]],
+        matfree_lanczos: [steps],
+        cola_lanczos: [steps],
+    }
 
-    def timing(seconds, compiling):
-        return f"{seconds:6.2f} s, or {seconds - compiling:6.2f} s without compilation"
 
-    *best, sound, ours = attempt(None, curvax_lanczos, problem, size, k, None, {})
-    report("curvax", {}, timing(*best) if sound else "wrong")
+def first_right(limit, ours, ladder, *job):
+    for setting in ladder:
+        if not (outcome := attempt(limit, *job, ours[0], setting)):
+            break
+        whole, compiled, sound, values = outcome
+        # Ritz values are lower bounds, so whoever has lower ones missed a pair.
+        assert not sound or np.max(values - ours) <= TOLERANCE * ours[0]
+        if sound and np.max(ours - values) <= TOLERANCE * ours[0]:
+            return whole, compiled
+    return np.inf, np.inf
+
+
+def speed(problem, size, k, seed):
+    """Our seconds and each peer's, with compilation and without."""
+    job = problem, size, k, seed
+    whole, compiled, sound, ours = attempt(None, curvax_lanczos, *job, None, {})
+    assert sound, "Our eigenpairs missed their tolerance."
     if problem == "stencil":
         line = 2 - 2 * np.cos(np.pi * np.arange(1, size + 1) / (size + 1))
         exact = np.sort(np.add.outer(line, line), axis=None)[::-1][:k]
         assert np.abs(ours - exact).max() <= TOLERANCE * exact[0]
+    yield whole, compiled
+    for peer, lists in ladders(problem, k).items():
+        yield min(first_right(PATIENCE * whole, ours, x, peer, *job) for x in lists)
 
-    # matfree and CoLA have no test of convergence. They get the fewest steps that
-    # suffice, to a factor of two, and are not charged for the runs that failed.
-    ladder = [{"steps": k + PROBLEMS[problem][2](k) * 2**i} for i in range(4)]
-    # eigsh finds a second copy only by rounding, for which it may need a lower `tol`.
-    peers = [
-        (scipy_eigsh, [{"ncv": ncv, "tol": tol} for tol in (TOLERANCE / 2, 1e-12, 0)])
-        for ncv in sorted({2 * k + 1, max(2 * k + 1, 40)})
-    ]
-    peers += [(jax_lobpcg, [{}]), (matfree_lanczos, ladder), (cola_lanczos, ladder)]
-    limit = PATIENCE * best[0]
-    for solver, settings in peers:
-        if solver.__name__ not in names:
-            continue
-        for setting in settings:
-            outcome = attempt(limit, solver, problem, size, k, ours[0], setting)
-            if outcome is None:
-                text = f"stopped at {limit:.0f} s"
-                break
-            *seconds, sound, values = outcome
-            # Ritz values are lower bounds, so whoever has lower ones missed a pair.
-            assert not sound or np.max(values - ours) <= TOLERANCE * ours[0]
-            if sound and np.max(ours - values) <= TOLERANCE * ours[0]:
-                text = timing(*seconds)
-                break
-            text = f"wrong after {seconds[0]:.2f} s"
-        report(solver.__name__, setting, text)
+
+def cell(runs):
+    whole, compiled = zip(*runs, strict=True)
+    alone = median(compiled)
+    return spread(whole) + (f"; {alone:.1f}" if np.isfinite(alone) else "")
 
 
 def memory(problem, size, k):
@@ -229,7 +233,7 @@ def memory(problem, size, k):
     )
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", choices=["speed", "memory"])
     parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=PROBLEMS)
@@ -237,12 +241,20 @@ if __name__ == "__main__":
         "--size", type=int, help="the network's width or the grid's side"
     )
     parser.add_argument("-k", nargs="+", type=int, default=[10, 50, 250])
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
-    for name in options.problems:
-        for count in options.k:
-            size = options.size or PROBLEMS[name][1]
-            if options.measure == "speed":
-                speed(name, size, count, options.peers)
-            else:
-                memory(name, size, count)
+    sizes = {name: options.size or PROBLEMS[name][1] for name in options.problems}
+    cases = [(*problem, k) for problem in sizes.items() for k in options.k]
+    if options.measure == "memory":
+        for case in cases:
+            memory(*case)
+        return
+    peers = "`eigsh`", "`lobpcg_standard`", "matfree", "CoLA"
+    table = Table("eigensolvers", "operator", "size", "k", "curvax", *peers)
+    for case in cases:
+        seeds = [[*speed(*case, seed)] for seed in range(options.seeds)]
+        table.add(*case, *map(cell, zip(*seeds, strict=True)))
+
+
+if __name__ == "__main__":
+    main()

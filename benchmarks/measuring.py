@@ -50,8 +50,9 @@ def peak_gib():
 
 
 def _work(fn, args, pipe):
-    # A run that asks for too much is to fail, not to make the machine swap.
-    resource.setrlimit(resource.RLIMIT_DATA, (psutil.virtual_memory().available,) * 2)
+    # A run that asks for too much is to fail, not to bring the machine down.
+    most = 3 * psutil.virtual_memory().available // 4
+    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
     try:
         fn(*args, pipe.send)
     except jax.errors.JaxRuntimeError as error:

@@ -1,6 +1,7 @@
 """Train one problem with one solver, in a process of its own, against the clock."""
 
 import functools
+import importlib
 import json
 
 import jax
@@ -81,6 +82,8 @@ SOLVERS = {
 def _run(problem, solver, seed, goal, send):
     """Send the result so far, whenever the error has been measured."""
     jax.config.update("jax_enable_x64", True)
+    if package := curvature_peers.PACKAGES.get(solver.split("-")[0]):
+        importlib.import_module(package)  # Before the clock starts, as curvax is.
     residuals, params, args, error = PROBLEMS[problem](jax.random.key(seed))
     errors = {"": error} | OTHER_ERRORS.get(problem.removesuffix("-paper"), {})
     errors = {name: jax.jit(fn) for name, fn in errors.items()}

@@ -17,6 +17,7 @@ import curvax as cx
 from examples.shallow_targets import TARGETS
 
 from .shallow_peers import ADAM_STEPS, from_optimistix, outside_peers
+from .tables import Table
 
 ITERATIONS = {
     "ten_jumps": 825,
@@ -51,39 +52,34 @@ def seconds(solver, *arguments):
 
 
 def compare(name):
+    """Each solver's error, and its time to the best outside peer's."""
     start, samples = TARGETS[name]()
     start = with_fitted_coefficients(start, samples)
     peers = outside_peers()
     ours = {"SgGN": cx.SgGN(), "SgGN.slides": cx.SgGN.slides(), "HFNGD": cx.HFNGD()}
     runs = {}
-    print(f"\n{name}", flush=True)
     for label, settings in (
         {label: [from_optimistix(solver)] for label, solver in ours.items()} | peers
     ).items():
         budget = ADAM_STEPS if label == "Adam" else ITERATIONS[name]
         tried = [(solver, solver.losses(start, samples, budget)) for solver in settings]
-        _, losses = runs[label] = min(tried, key=lambda run: np.nanmin(run[1]))
-        least = np.nanmin(losses)
-        reached = steps_to(losses, max(1.01 * least, LEAST_GOAL))
-        print(
-            f"  {label:20} error {least:.2e}, reached in {reached} iterations",
-            flush=True,
-        )
+        runs[label] = min(tried, key=lambda run: np.nanmin(run[1]))
 
     goal = max(min(np.nanmin(runs[label][1]) for label in peers), LEAST_GOAL)
-    for label in ["SgGN", *peers]:
-        solver, losses = runs[label]
+    for label, (solver, losses) in runs.items():
+        least, times = np.nanmin(losses), ()
         steps = steps_to(losses, goal if label == "SgGN" else 1.01 * goal)
-        if steps is not None:
+        if steps is not None and label in ["SgGN", *peers]:
             cold, warm = seconds(solver, start, samples, steps)
-            print(
-                f"  {label:20} to {goal:.2e}: {steps} iterations, {cold:.2f} s with "
-                f"compilation, {1e3 * warm:.1f} ms without",
-                flush=True,
-            )
+            times = f"{goal:.2e}", f"{cold:.2f}", f"{1e3 * warm:.1f}"
+        reached = steps_to(losses, max(1.01 * least, LEAST_GOAL))
+        yield label, f"{least:.1e}", reached, *times
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
+    header = "error", "iterations", "timed to", "first call, s", "compiled, ms"
+    table = Table("shallow", "target", "solver", *header)
     for name in sys.argv[1:] or TARGETS:
-        compare(name)
+        for row in compare(name):
+            table.add(name, *row)

@@ -38,8 +38,8 @@ def main():
     jax.config.update("jax_enable_x64", True)
     key = jax.random.key(0)
     square = jax.random.normal(key, (SIDE, SIDE))
-    header = "width", "Laplacian", "product, ms", "sketch, ms", "with YYᵀ, ms"
-    rates = "matmul, GFLOP/s", "share of that"
+    header = "width", "Laplacian", "product, ms", "sketch, ms", "YYᵀ, ms", "both, ms"
+    rates = "matmul, GFLOP/s", "share: YYᵀ", "share: both"
     table = Table("sketch", *header, *rates)
     for width, name, derivatives in CASES:
         residuals, params, args, _ = kovasznay.problem(key, width, derivatives)
@@ -48,12 +48,13 @@ def main():
         times = (
             seconds(lambda operator, v: operator.mv(v), operator, params),
             seconds(sketch, operator.jacobian, key),
+            seconds(lower_kernel, sketch(operator.jacobian, key), scale, RANK),
             seconds(with_gram, operator.jacobian, key, scale),
         )
         rate = 2 * SIDE**3 / seconds(jnp.matmul, square, square)
         # Only the blocks of one triangle count, and none of the sketch's own work.
-        share = RANK * (RANK + _BLOCK) * len(scale) / times[-1] / rate
-        shares = f"{rate / 1e9:.0f}", f"{share:.0%}"
+        ideal = RANK * (RANK + _BLOCK) * len(scale) / rate
+        shares = f"{rate / 1e9:.0f}", *(f"{ideal / x:.0%}" for x in times[2:])
         table.add(width, name, *(f"{1e3 * x:.0f}" for x in times), *shares)
 
 
