@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import curvax as cx
-from curvax._linalg.sketch.kernel import _BLOCK, lower_kernel
+from curvax._operators.kernel import _BLOCK, lower_kernel
 from examples import kovasznay
 from examples.networks import forward_laplacian, nested_laplacian
 

@@ -24,9 +24,6 @@ from ._linalg.eigen.orthogonal_iteration import (
 )
 from ._linalg.hessian import HessianSolver as HessianSolver
 from ._linalg.pcg import PCG as PCG
-from ._linalg.sketch.sketch import RowSketch as RowSketch
-from ._linalg.sketch.sketch import gram_diagonal as gram_diagonal
-from ._linalg.sketch.sketch import row_sketch as row_sketch
 from ._linalg.sketched_pcg import SketchedPCG as SketchedPCG
 from ._operators.gauss_newton import (
     GaussNewtonLinearOperator as GaussNewtonLinearOperator,
@@ -35,6 +32,9 @@ from ._operators.low_rank import GramLinearOperator as GramLinearOperator
 from ._operators.low_rank import (
     TruncatedEigenLinearOperator as TruncatedEigenLinearOperator,
 )
+from ._operators.sketch import RowSketch as RowSketch
+from ._operators.sketch import gram_diagonal as gram_diagonal
+from ._operators.sketch import row_sketch as row_sketch
 from ._operators.woodbury import WoodburyLinearOperator as WoodburyLinearOperator
 from ._solvers.hfngd.controls.bold import BoldControl as BoldControl
 from ._solvers.hfngd.controls.cautious import CautiousControl as CautiousControl

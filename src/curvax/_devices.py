@@ -17,16 +17,6 @@ def default_memory() -> int:
     return 3 * limit // 4 if limit else psutil.virtual_memory().total // 2
 
 
-def one_at_a_time(fn: Callable) -> Callable:
-    """`fn`, which `vmap` turns into a loop. It must close over no traced array.
-
-    On a CPU a batched LAPACK call blocks one of XLA's threads while others do its
-    work, so as many independent calls as there are threads wait for ever. Wrap those
-    that can run side by side. Reverse mode cannot pass through the result.
-    """
-    return jax.custom_batching.sequential_vmap(fn)
-
-
 class Devices:
     """The mesh that the arrays of a pytree are on. Most often it is one device."""
 

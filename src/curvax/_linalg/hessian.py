@@ -9,8 +9,8 @@ import lineax as lx
 from jaxtyping import Array, Bool, PyTree
 
 from .._checks import check_real_operator, check_shapes, check_tolerances
-from .._lapack import eigh
 from .._trees import binary_scale, flat_mv, norm, ravel, unravel
+from .._workarounds import eigh
 from .minres import Vector, minimum_residual
 from .pcg import AbstractCGSolver
 

@@ -11,7 +11,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from .._checks import check_count, check_fits, check_real_operator, check_tolerances
 from .._devices import Devices, default_memory
-from .._lapack import cho_solve
+from .._operators.kernel import fill_of, lower_kernel, shifted_cholesky
+from .._operators.sketch import draw
+from .._rows.cost import affordable_rank, sketch_entries
+from .._rows.plan import make_plan
 from .._trees import (
     binary_scale,
     column_norms,
@@ -22,11 +25,8 @@ from .._trees import (
     reciprocal,
     unravel,
 )
+from .._workarounds import cho_solve
 from .pcg import AbstractCGSolver, Vector, conjugate_gradients
-from .sketch.cost import affordable_rank, sketch_entries
-from .sketch.kernel import fill_of, lower_kernel, shifted_cholesky
-from .sketch.plan import make_plan
-from .sketch.sketch import draw
 
 _MAX_FILL = 0.9
 _INNER_RTOL = 1e-4  # Of one round of refinement.

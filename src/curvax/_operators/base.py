@@ -12,6 +12,7 @@ import lineax as lx
 from jaxtyping import Array, Float, PyTree
 
 from .._checks import check_fits, check_shapes
+from .._chunks import Chunk, over_chunks
 from .._trees import Structure, dtype_of, flat_mv
 
 # Unit vectors pushed through an operator at a time, which bounds the working memory.
@@ -80,21 +81,17 @@ def _map_columns(
 ) -> Float[Array, "count ..."]:
     """`keep(column, index)` of the first columns, by one product each."""
     n, dtype = operator.in_size(), dtype_of(operator.in_structure())
-    size = min(count, _COLUMNS_AT_ONCE)
 
     def one(index: Array) -> Array:
         return keep(flat_mv(operator)(jax.nn.one_hot(index, n, dtype=dtype)), index)
 
-    # The last block overlaps the one before, so the product is compiled once and the
-    # result is written in place.
-    def block(number: Array, out: Array) -> Array:
-        first = jnp.minimum(number * size, count - size)
-        kept = jax.vmap(one)(first + jnp.arange(size))
-        return jax.lax.dynamic_update_slice_in_dim(out, kept, first, 0)
+    def write(out: Array, chunk: Chunk) -> Array:
+        return chunk.into(out, jax.vmap(one)(chunk.indices))
 
     shape = jax.eval_shape(keep, jnp.zeros(n, dtype), 0).shape
-    blocks = -(-count // _COLUMNS_AT_ONCE)
-    return jax.lax.fori_loop(0, blocks, block, jnp.zeros((count, *shape), dtype))
+    return over_chunks(
+        write, jnp.zeros((count, *shape), dtype), count, _COLUMNS_AT_ONCE
+    )
 
 
 @lx.materialise.register(AbstractSymmetricOperator)

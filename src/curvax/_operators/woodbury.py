@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .._checks import check_fits, checked_damping, error_if
-from .._devices import one_at_a_time
-from .._lapack import cho_solve
 from .._trees import Structure, dtype_of, flat_mv, ravel, unravel
+from .._workarounds import cho_solve, one_at_a_time
 from .base import AbstractSymmetricOperator
 from .low_rank import AbstractLowRankOperator, TruncatedEigenLinearOperator
 

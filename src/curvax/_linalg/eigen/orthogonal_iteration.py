@@ -9,8 +9,8 @@ import lineax as lx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._checks import check_count
-from ..._lapack import qr
 from ..._trees import dtype_of, flat_mv
+from ..._workarounds import qr
 from .base import AbstractEigensolver, Pairs, nothing_hidden
 from .recurrence import single_run
 from .ritz import sweep

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from ..._lapack import qr
+from ..._workarounds import qr
 from .ritz import leading_eigh
 
 Product = Callable[[Float[Array, " n"]], Float[Array, " n"]]

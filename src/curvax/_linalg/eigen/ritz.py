@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from ..._lapack import eigh, qr
 from ..._trees import norm
+from ..._workarounds import eigh, qr
 
 
 def magnitude(x: Float[Array, "..."]) -> Float[Array, ""]:

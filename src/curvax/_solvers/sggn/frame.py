@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..._devices import one_at_a_time
+from ..._workarounds import one_at_a_time
 from .blocks import homogeneous
 from .network import ShallowReLU
 from .samples import Samples

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._devices import one_at_a_time
 from ..._trees import binary_scale
+from ..._workarounds import one_at_a_time
 from .frame import Frame
 from .geometry import (
     KEEP,

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..._checks import check_fits
-from ..._devices import one_at_a_time
+from ..._workarounds import one_at_a_time
 from .blocks import homogeneous
 from .frame import Frame, unit_rows
 from .iteration import AbstractShallowIteration

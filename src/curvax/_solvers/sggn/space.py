@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._checks import check_fits
-from ..._devices import one_at_a_time
+from ..._workarounds import one_at_a_time
 from .blocks import homogeneous, in_blocks
 from .frame import Frame, unit_rows
 from .geometry import KEEP, ORIENT, PRUNE, AbstractGeometry, Fit, Model, Part, Stage

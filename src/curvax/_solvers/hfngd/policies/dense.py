@@ -10,9 +10,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ...._checks import check_fits
-from ...._devices import one_at_a_time
-from ...._lapack import qr
 from ...._trees import column_norms, norm, reciprocal
+from ...._workarounds import one_at_a_time, qr
 from ..budget import check_step_fits, spare_entries
 from ..model import Model, Residuals, Scalar, Shape, Unknowns
 from ..parts import (

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from ...._linalg.sketch.cost import CHUNK_ENTRIES
-from ...._linalg.sketch.sketch import gram_diagonal
+from ...._operators.sketch import gram_diagonal
+from ...._rows.cost import CHUNK_ENTRIES
 from ...._trees import column_norms, ravel
 from ..budget import check_step_fits
 from ..model import Model, Unknowns

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...._checks import check_count
-from ...._devices import Devices, one_at_a_time
-from ...._lapack import cho_solve
-from ...._linalg.sketch.cost import affordable_rank, nested_ranks, sketch_entries
-from ...._linalg.sketch.kernel import (
+from ...._devices import Devices
+from ...._operators.kernel import (
     fill_of,
     folded,
     lower_kernel,
     shifted_cholesky,
 )
-from ...._linalg.sketch.plan import Plan, make_plan
-from ...._linalg.sketch.sketch import RowSketch, draw
+from ...._operators.sketch import RowSketch, draw
+from ...._rows.cost import affordable_rank, nested_ranks, sketch_entries
+from ...._rows.plan import Plan, make_plan
 from ...._trees import column_norms
+from ...._workarounds import cho_solve, one_at_a_time
 from ..budget import check_step_fits, spare_entries
 from ..model import Model, Residuals, Scalar, Shape, Unknowns
 from ..parts import (

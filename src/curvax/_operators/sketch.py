@@ -7,18 +7,18 @@ import lineax as lx
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from ..._checks import (
+from .._checks import (
     check_count,
     check_fits,
     check_real_operator,
     check_shapes,
 )
-from ..._devices import Devices
-from ..._operators.low_rank import GramLinearOperator
-from ..._trees import Structure, dtype_of, ravel, structure_of, unravel
-from .dealing import deal, place_in_group
-from .plan import Plan, make_plan
-from .rows import over_chunks, row_function
+from .._devices import Devices
+from .._rows.dealing import deal, place_in_group
+from .._rows.plan import Plan, make_plan
+from .._rows.rows import over_chunks, row_function
+from .._trees import Structure, dtype_of, ravel, structure_of, unravel
+from .low_rank import GramLinearOperator
 
 # Passes take turns among this many deals, which are constants of the program.
 _MAX_DEALS = 8

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import PyTree
 
-from ..._trees import Structure
+from .._trees import Structure
 from .labels import Labels, Points
 from .program import Operation, Program, Value, record
 from .rules import LIGHT, RULES, Contraction

@@ -8,8 +8,9 @@ import jax.scipy.linalg as jsl
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..._devices import Devices, one_at_a_time
-from .cost import BLOCK_ENTRIES
+from .._devices import Devices
+from .._rows.cost import BLOCK_ENTRIES
+from .._workarounds import one_at_a_time
 
 # Rows in a block of YYᵀ. Only the blocks of one triangle are multiplied.
 _BLOCK = 256

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ..._trees import ravel
+from .._trees import ravel
 from .cost import chunk_size
 from .dealing import Deal
 from .plan import Plan

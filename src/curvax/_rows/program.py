@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
-from ..._trees import Structure
+from .._trees import Structure
 
 # Calls to step into, with the parameter that holds the callee.
 _CALLS = {

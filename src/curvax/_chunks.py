@@ -1,0 +1,50 @@
+"""The loop over a long axis, a chunk at a time, which bounds the working memory."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+Carry = TypeVar("Carry")
+
+
+class Chunk(NamedTuple):
+    """Consecutive indices. Those that are not `new` were in the chunk before."""
+
+    start: Int[Array, ""]
+    indices: Int[Array, " size"]
+    new: Bool[Array, " size"]
+
+    def of(self, array: Array, axis: int = 0) -> Array:
+        """This chunk of `array`."""
+        return jax.lax.dynamic_slice_in_dim(array, self.start, len(self.new), axis)
+
+    def into(self, array: Array, part: Array, axis: int = 0) -> Array:
+        """`array` with `part` in this chunk."""
+        return jax.lax.dynamic_update_slice_in_dim(array, part, self.start, axis)
+
+
+def over_chunks(
+    fn: Callable[[Carry, Chunk], Carry], carry: Carry, length: int, most: int
+) -> Carry:
+    """Fold `fn` over equal chunks of at most `most` that cover `range(length)`.
+
+    The last chunk is moved back to fit, so that `fn` compiles once and nothing is
+    padded or copied.
+    """
+    if not length:
+        return carry
+    count = -(-length // max(most, 1))
+    size = -(-length // count)
+
+    def visit(number: Array, carry: Carry) -> Carry:
+        start = jnp.minimum(number * size, length - size)
+        indices = start + jnp.arange(size, dtype=start.dtype)
+        return fn(carry, Chunk(start, indices, indices >= number * size))
+
+    if count == 1:
+        return visit(jnp.int32(0), carry)
+    numbers = jnp.arange(count, dtype=jnp.int32)
+    return jax.lax.scan(lambda carry, i: (visit(i, carry), None), carry, numbers)[0]
