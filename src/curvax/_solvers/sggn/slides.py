@@ -1,15 +1,14 @@
 """The iteration of Cai, Ding, Liu, Liu and Xia (arXiv 2404.05064), as they give it."""
 
-from collections.abc import Callable
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..._checks import check_fits
 from ..._workarounds import one_at_a_time
+from ..line_search import line_search
 from .blocks import homogeneous
 from .frame import Frame, unit_rows
 from .iteration import AbstractShallowIteration
@@ -89,7 +88,7 @@ class BlockGaussSeidel(AbstractShallowIteration):
                 (linear @ mass_rows(planes + step * direction, y) - values) ** 2
             )
 
-        step = _line_search(loss, jnp.asarray(_STEPS, c.dtype))
+        step, _ = line_search(loss, jnp.asarray(_STEPS, c.dtype), _ZOOMS)
         return state.leave(planes + step * direction, c, constant), state
 
     def _solve(
@@ -106,17 +105,3 @@ class BlockGaussSeidel(AbstractShallowIteration):
 @one_at_a_time
 def _svd(symmetric: Float[Array, "n n"]) -> tuple[Array, ...]:
     return tuple(jnp.linalg.svd(symmetric, hermitian=True))
-
-
-def _line_search(loss: Callable[[Array], Array], steps: Array) -> Float[Array, ""]:
-    """The step of least loss. The loss has many local minima along a line."""
-
-    def bracket(steps: Array) -> Array:
-        best = jnp.nanargmin(jax.lax.map(loss, steps))
-        return steps[jnp.clip(best + jnp.arange(-1, 2), 0, len(steps) - 1)]
-
-    def zoom(_: int, three: Array) -> Array:
-        below = jnp.linspace(three[0], three[1], 4, endpoint=False)
-        return bracket(jnp.concatenate([below, jnp.linspace(three[1], three[2], 5)]))
-
-    return jax.lax.fori_loop(0, _ZOOMS, zoom, bracket(steps))[1]
