@@ -54,13 +54,19 @@ def real_arrays(tree: PyTree, name: str) -> PyTree[Array]:
 
 
 def checked_damping(
-    damping: ArrayLike, dtype: DTypeLike, name: str = "damping"
+    damping: ArrayLike,
+    dtype: DTypeLike,
+    name: str = "damping",
+    at_run_time: bool = True,
 ) -> Float[Array, ""]:
+    """`damping` as a scalar ≥ 0. A traced one is checked only `at_run_time`."""
     if jnp.ndim(damping) != 0:
         raise ValueError(f"`{name}` has shape {jnp.shape(damping)}. Pass one number.")
     with jax.ensure_compile_time_eval():
         damping = jnp.asarray(damping, dtype)
         bad = ~((damping >= 0) & jnp.isfinite(damping))
+    if isinstance(bad, Tracer) and not at_run_time:
+        return damping
     return error_if(
         damping, bad, f"`{name}` is negative or not finite. Pass a number ≥ 0."
     )

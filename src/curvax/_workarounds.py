@@ -62,3 +62,13 @@ def eigh(matrix: Float[Array, "n n"]) -> tuple[Array, ...]:
 def cho_solve(lower: Float[Array, "n n"], b: Float[Array, " n"]) -> Float[Array, " n"]:
     """(LLᵀ)⁻¹b, where L is the lower triangle of `lower`."""
     return jsl.cho_solve((lower, True), b)
+
+
+@one_at_a_time
+def solve_lower(lower: Float[Array, "n n"], b: Float[Array, "n ..."]) -> Array:
+    return jsl.solve_triangular(lower, b, lower=True)
+
+
+@one_at_a_time
+def solve_upper(upper: Float[Array, "n n"], b: Float[Array, "n ..."]) -> Array:
+    return jsl.solve_triangular(upper, b)

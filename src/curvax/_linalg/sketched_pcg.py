@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from .._checks import check_count, check_fits, check_real_operator, check_tolerances
 from .._devices import Devices, default_memory
-from .._operators.kernel import fill_of, lower_kernel, shifted_cholesky
+from .._operators.folding import fill_of, lower_kernel, shifted_cholesky
 from .._operators.sketch import draw
 from .._rows.cost import affordable_rank, sketch_entries
 from .._rows.plan import make_plan

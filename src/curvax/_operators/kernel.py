@@ -1,93 +1,148 @@
-"""What turns a sketch into a preconditioner: YYᵀ and its Cholesky factor."""
+"""The k × k matrices through which YᵀY + μI is inverted, for k rows Y."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import jax.scipy.linalg as jsl
-import numpy as np
 from jaxtyping import Array, Float
 
+from .._chunks import Chunk, over_chunks
 from .._devices import Devices
 from .._rows.cost import BLOCK_ENTRIES
-from .._workarounds import one_at_a_time
+from .._workarounds import (
+    chunk_entries,
+    dot,
+    one_at_a_time,
+    qr,
+    solve_lower,
+    solve_upper,
+)
+
+Scalar = Float[Array, ""]
+Square = Float[Array, "k k"]
 
 # Rows in a block of YYᵀ. Only the blocks of one triangle are multiplied.
 _BLOCK = 256
+# A shift that rounding has outweighed rises by this factor, at most so many times.
+_RISE, _MOST_RISES = 8, 6
 
 
-def folded(rows: Float[Array, "top ..."], rank: int) -> Float[Array, "k ..."]:
-    """Rows `rank` apart added together, which is again a sketch."""
-    parts = jnp.split(rows, len(rows) // rank)
-    return sum(parts[1:], parts[0])
+class Rows(NamedTuple):
+    """Y = `matrix`·diag(`scale`), which is never formed."""
+
+    matrix: Float[Array, "k n"]
+    scale: Float[Array, " n"]
+
+    def times(self, v: Float[Array, " n"]) -> Float[Array, " k"]:
+        """Yv."""
+        devices = Devices(self.matrix)
+        v = devices.split(devices.replicate(self.scale * v), 0)
+        return devices.replicate(dot(self.matrix, v))
+
+    def combine(self, z: Float[Array, " k"]) -> Float[Array, " n"]:
+        """Yᵀz."""
+        return self.scale * Devices(self.matrix).gather(dot(z, self.matrix))
+
+    def gram(self) -> Square:
+        """The lower triangle of YYᵀ, in k²n operations. The rest is arbitrary."""
+        return Devices(self.matrix).sum_over_columns(_lower_gram, *self)
 
 
-def lower_kernel(
-    rows: Float[Array, "top n"], scale: Float[Array, " n"], rank: int
-) -> Float[Array, "k k"]:
-    """The lower block triangle of YYᵀ, where Y is `rows` folded, with scaled columns.
+def _lower_gram(matrix: Float[Array, "k n"], scale: Float[Array, " n"]) -> Square:
+    k, n = matrix.shape
+    cuts = list(range(_BLOCK, k, _BLOCK))
 
-    It works through the columns in blocks, and so never copies Y.
-    """
-
-    def of_block(rows: Array, scale: Array) -> list[list[Array]]:
-        rows = folded(rows, rank)
+    def add(total: list[list[Array]], chunk: Chunk) -> list[list[Array]]:
+        part = chunk.of(matrix, 1) * jnp.where(chunk.new, chunk.of(scale), 0)[None]
         # The barrier stops XLA from scaling a block again for each of its products.
-        blocks = jax.lax.optimization_barrier(
-            [rows[i : i + _BLOCK] * scale[None] for i in range(0, rank, _BLOCK)]
-        )
-        return [[a @ b.T for b in blocks[: i + 1]] for i, a in enumerate(blocks)]
+        blocks = jax.lax.optimization_barrier(jnp.split(part, cuts))
+        products = [
+            [dot(a, b.T) for b in blocks[: i + 1]] for i, a in enumerate(blocks)
+        ]
+        return jax.tree.map(jnp.add, total, products)
 
-    def of_device(rows: Array, scale: Array) -> Float[Array, "k k"]:
-        strips = map(jnp.hstack, _sum_over_blocks(of_block, rows, scale))
-        return jnp.vstack(
-            [jnp.pad(x, ((0, 0), (0, rank - x.shape[1]))) for x in strips]
-        )
+    sizes = [min(_BLOCK, k - start) for start in range(0, k, _BLOCK)]
+    zeros = [
+        [jnp.zeros((a, b), matrix.dtype) for b in sizes[: i + 1]]
+        for i, a in enumerate(sizes)
+    ]
+    total = over_chunks(add, zeros, n, chunk_entries(BLOCK_ENTRIES) // k)
+    strips = map(jnp.hstack, total)
+    return jnp.vstack([jnp.pad(x, ((0, 0), (0, k - x.shape[1]))) for x in strips])
 
-    return Devices(rows).sum_over_columns(of_device, rows, scale)
+
+class Whitened(NamedTuple):
+    """Y = QLB, with orthonormal Q, triangular L and better conditioned rows B."""
+
+    reduction: Float[Array, "rank k"] | None  # Q, if Y has more rows than columns.
+    lower: Square
+    rows: Float[Array, "k n"]
+    metric: Square  # (LᵀL)⁻¹.
+
+    def whiten(self, w: Float[Array, " rank"]) -> Float[Array, " k"]:
+        """L⁻¹Qᵀw."""
+        reduced = w if self.reduction is None else dot(w, self.reduction)
+        return solve_lower(self.lower, reduced)
+
+    def times_metric(self, z: Float[Array, " k"]) -> Float[Array, " k"]:
+        """By two solves, since a product with `metric` is not backward stable."""
+        return solve_lower(self.lower, solve_upper(self.lower.T, z))
 
 
-def _sum_over_blocks(
-    fn: Callable, rows: Float[Array, "k n"], scale: Float[Array, " n"]
-) -> list[list[Array]]:
-    n, count = len(scale), -(-rows.size // BLOCK_ENTRIES)
-    if count == 1:
-        return fn(rows, scale)
-    width = -(-n // count)
+class Kernel(eqx.Module):
+    """YYᵀ + μI for every μ, or if Y is `whitened`, BBᵀ + μ(LᵀL)⁻¹."""
 
-    def part(index: Array) -> list[list[Array]]:
-        # The last block is moved back to fit, and skips the columns that are done.
-        start = jnp.minimum(index * width, n - width)
-        new = start + jnp.arange(width, dtype=start.dtype) >= index * width
-        return fn(
-            jax.lax.dynamic_slice_in_dim(rows, start, width, axis=1),
-            jnp.where(new, jax.lax.dynamic_slice_in_dim(scale, start, width), 0),
-        )
+    gram: Square  # The lower triangle of YYᵀ, or of BBᵀ.
+    least_damping: Scalar  # Below this, rounding in `gram` outweighs the damping.
+    whitened: Whitened | None = None
 
-    return jax.lax.fori_loop(
-        jnp.int32(0),
-        jnp.int32(count),
-        lambda index, total: jax.tree.map(jnp.add, total, part(index)),
-        jax.tree.map(jnp.zeros_like, jax.eval_shape(part, jnp.int32(0))),
-    )
+    def cholesky(self, damping: Scalar) -> tuple[Square, Scalar]:
+        """The lower factor at this damping, or at the least that rounding allows."""
+        least = jnp.maximum(damping, self.least_damping)
+        metric = None if self.whitened is None else self.whitened.metric
+        return _shifted_cholesky(self.gram, metric, least)
+
+
+def squared_kernel(rows: Rows) -> Kernel:
+    """YYᵀ itself, which resolves dampings down to eps times its trace."""
+    gram, info = rows.gram(), jnp.finfo(rows.matrix.dtype)
+    return Kernel(gram, jnp.maximum(info.eps / 4 * jnp.trace(gram), info.tiny))
+
+
+def refined_kernel(rows: Rows, damping: Scalar) -> Kernel:
+    """Two passes of shifted Cholesky QR, which resolve eps² times the trace.
+
+    The first gives rows B with a condition number near the root of Y's, so their Gram
+    matrix is no worse conditioned than Y.
+    """
+    y, (k, n) = rows.matrix * rows.scale[None], rows.matrix.shape
+    info, ones = jnp.finfo(y.dtype), jnp.ones(n, y.dtype)
+    reduction, y = qr(y) if k > n else (None, y)
+    gram = Rows(y, ones).gram()
+    least = jnp.maximum(info.eps**2 * jnp.trace(gram), info.tiny)
+    rounding = len(y) * info.eps * jnp.diag(gram)
+    shifts = jnp.diag(jnp.maximum(damping, least) + rounding)
+    lower, _ = _shifted_cholesky(gram, shifts, jnp.ones_like(least))
+    whitener = solve_lower(lower, jnp.eye(len(y), dtype=y.dtype))
+    y, metric = solve_lower(lower, y), dot(whitener, whitener.T)
+    return Kernel(Rows(y, ones).gram(), least, Whitened(reduction, lower, y, metric))
 
 
 @one_at_a_time
-def shifted_cholesky(
-    kernel: Float[Array, "k k"], shift: Float[Array, ""]
-) -> tuple[Float[Array, "k k"], Float[Array, " k"]]:
-    """The lower factor L of YYᵀ + shift·I, and L⁻¹ times a probe for `fill_of`."""
-    shifted = kernel + shift * jnp.eye(len(kernel), dtype=kernel.dtype)
-    lower = jax.lax.linalg.cholesky(shifted, symmetrize_input=False)
-    # The signs of Y's rows are random, so the probe's need not be.
-    probe = np.resize(np.array([1, -1], kernel.dtype), len(kernel))
-    return lower, jsl.solve_triangular(lower, probe, lower=True)
+def _shifted_cholesky(
+    gram: Square, metric: Square | None, first: Scalar
+) -> tuple[Square, Scalar]:
+    """The factor of `gram` + shift·`metric`, and the shift from `first` up it took."""
+    metric = jnp.eye(len(gram), dtype=gram.dtype) if metric is None else metric
 
+    def attempt(last: tuple[Square, Scalar, Array]) -> tuple[Square, Scalar, Array]:
+        shift = jnp.where(last[2] == 0, first, _RISE * last[1])
+        lower = jax.lax.linalg.cholesky(gram + shift * metric, symmetrize_input=False)
+        return lower, shift, last[2] + 1
 
-def fill_of(probed: Float[Array, " k"], shift: Float[Array, ""]) -> Float[Array, ""]:
-    """An estimate of the sketch's *fill*, tr YYᵀ(YYᵀ + shift·I)⁻¹ / k.
+    def failed(last: tuple[Square, Scalar, Array]) -> Array:
+        return jnp.isnan(last[0][-1, -1]) & (last[2] <= _MOST_RISES)
 
-    Near one, the sketch has too few rows to resolve so small a shift. It is NaN
-    where rounding in YYᵀ has outweighed the shift.
-    """
-    return jnp.clip(1 - shift * jnp.mean(probed**2), 0, 0.999)
+    start = jnp.full_like(gram, jnp.nan), first, jnp.int32(0)
+    return jax.lax.while_loop(failed, attempt, start)[:2]

@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from .._checks import error_if, real_arrays
 from .._trees import Structure, ravel, structure_of, unravel
+from .._workarounds import dot
 from .base import AbstractSymmetricOperator
 
 
@@ -70,12 +71,12 @@ class TruncatedEigenLinearOperator(AbstractLowRankOperator):
 
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         rows = self._rows()
-        weights = self.eigenvalues.astype(rows.dtype) * (rows @ ravel(vector))
-        return unravel(self.in_structure(), weights @ rows)
+        weights = self.eigenvalues.astype(rows.dtype) * dot(rows, ravel(vector))
+        return unravel(self.in_structure(), dot(weights, rows))
 
     def _diagonal(self) -> Float[Array, " n"]:
         rows = self._rows()
-        return self.eigenvalues.astype(rows.dtype) @ rows**2
+        return dot(self.eigenvalues.astype(rows.dtype), rows**2)
 
     def in_structure(self) -> Structure:
         return jax.tree.map(
@@ -122,7 +123,8 @@ class GramLinearOperator(AbstractLowRankOperator):
         return self.factor
 
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
-        return unravel(self.in_structure(), self.factor @ ravel(vector) @ self.factor)
+        product = dot(dot(self.factor, ravel(vector)), self.factor)
+        return unravel(self.in_structure(), product)
 
     def _diagonal(self) -> Float[Array, " n"]:
         return jnp.sum(self.factor**2, axis=0)

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from .._checks import check_fits, checked_damping, error_if
+from .._checks import check_fits, check_shapes, checked_damping, error_if
 from .._trees import Structure, dtype_of, flat_mv, ravel, unravel
-from .._workarounds import cho_solve, one_at_a_time
+from .._workarounds import cho_solve, dot, solve_lower
 from .base import AbstractSymmetricOperator
+from .kernel import Kernel, Rows, refined_kernel, squared_kernel
 from .low_rank import AbstractLowRankOperator, TruncatedEigenLinearOperator
 
 
@@ -25,11 +28,15 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
     - `damping`: a number ≥ 0.
     - `complement`: for VΛVᵀ with orthonormal V, the value that M takes on the
         complement of V in place of the damping. λ_k + damping is the Nyström scaling.
+    - `scale`: the diagonal of D, as a pytree like a vector. Then M is
+        D·low_rank·D + damping·I, and the low-rank part is not copied.
     """
 
     low_rank: AbstractLowRankOperator
     damping: Float[Array, ""]
     complement: Float[Array, ""] | None
+    _scale: Float[Array, " n"] | None
+    _kernel: Kernel | None
 
     def __init__(
         self,
@@ -37,6 +44,7 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
         damping: ArrayLike,
         *,
         complement: ArrayLike | None = None,
+        scale: PyTree[ArrayLike] | None = None,
     ):
         if not isinstance(low_rank, AbstractLowRankOperator):
             raise TypeError(
@@ -47,87 +55,175 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
         dtype = dtype_of(low_rank.in_structure())
         self.low_rank = low_rank
         self.damping = checked_damping(damping, dtype)
-        self.complement = None
+        self.complement = self._scale = self._kernel = None
+        if scale is not None:
+            check_shapes(scale, low_rank.in_structure(), "`scale`")
+            self._scale = ravel(scale).astype(dtype)
         if complement is not None:
-            if not isinstance(low_rank, TruncatedEigenLinearOperator):
+            eigen = isinstance(low_rank, TruncatedEigenLinearOperator)
+            if not eigen or scale is not None:
                 raise TypeError(
                     "`complement` needs eigenvectors. Pass a "
-                    "`TruncatedEigenLinearOperator`, or leave `complement` out."
+                    "`TruncatedEigenLinearOperator` and no `scale`, or leave "
+                    "`complement` out."
                 )
             self.complement = error_if(
                 checked_damping(complement, dtype, "complement"),
-                ~_is_orthonormal(low_rank._rows(), jnp.finfo(dtype).eps ** 0.5),
+                ~_is_orthonormal(low_rank._rows()),
                 "`complement` needs orthonormal eigenvectors. Orthonormalise them, or "
                 "leave `complement` out.",
             )
 
+    def _scales(self) -> Float[Array, " n"]:
+        ones = jnp.ones(self.in_size(), self.damping.dtype)
+        return ones if self._scale is None else self._scale
+
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
-        v = ravel(vector)
-        product = flat_mv(self.low_rank)(v) + self.damping * v
+        v, scale = ravel(vector), self._scales()
+        product = scale * flat_mv(self.low_rank)(scale * v) + self.damping * v
         if self.complement is not None:
             assert isinstance(self.low_rank, TruncatedEigenLinearOperator)
             rows = self.low_rank._rows()
-            product += (self.complement - self.damping) * (v - rows @ v @ rows)
+            product += (self.complement - self.damping) * (v - dot(dot(rows, v), rows))
         return unravel(self.in_structure(), product)
 
     def _diagonal(self) -> Float[Array, " n"]:
         if self.complement is not None:
             return super()._diagonal()
-        return self.low_rank._diagonal() + self.damping
+        return self._scales() ** 2 * self.low_rank._diagonal() + self.damping
 
     def in_structure(self) -> Structure:
         return self.low_rank.in_structure()
 
+    def with_damping(self, damping: ArrayLike) -> Self:
+        """The same with another damping. What `factor` has computed is kept."""
+        damping = checked_damping(damping, self.damping.dtype, at_run_time=False)
+        return eqx.tree_at(lambda self: self.damping, self, damping)
+
+    def factor(self, *, refine: bool = True) -> Self:
+        """The same, with all the work done that `inverse` shares between dampings.
+
+        For k rows Y, that is two passes of shifted Cholesky QR, at 3k²n operations
+        and a second k × n array. With `refine=False` it is YYᵀ alone, at k²n
+        operations and no copy. That squares the condition number, which suits a
+        preconditioner: the damping is then no less than eps times the trace.
+        """
+        if self.complement is not None:
+            return self
+        rank, n = jax.eval_shape(lambda: self.low_rank._factor()).shape
+        if refine:
+            entries, what = 2 * rank * n + 4 * min(rank, n) * rank, "The inverse"
+        else:
+            entries, what = 4 * rank**2, "The kernel"
+        what = f"{what} at rank {rank:,}"
+        check_fits(what, entries, self.damping.dtype, "Lower the rank.")
+        kernel = _kernel_of(jax.lax.stop_gradient(self), refine)
+        return eqx.tree_at(
+            lambda x: x._kernel, self, kernel, is_leaf=lambda x: x is None
+        )
+
     def inverse(self) -> "WoodburyInverseLinearOperator":
         """M⁻¹, positive definite and backward stable however small the damping.
 
-        Orthonormal eigenvectors are used as they are. Any other factor is first
-        orthogonalised, at 4k²n operations and a second k × n array. A product then
-        costs 8kn operations.
+        After `factor` this costs k³/3 operations, and a product 8kn, or 4kn if it was
+        not refined. A damping below eps² times the trace counts as that much.
         """
-        if self.complement is None:
-            rank, n = jax.eval_shape(lambda: self.low_rank._factor()).shape
-            check_fits(
-                f"The inverse at rank {rank:,}",
-                2 * rank * n + 4 * min(rank, n) * rank,
-                self.damping.dtype,
-                "Lower the rank.",
-            )
-        fixed = jax.lax.stop_gradient(self)
-        low_rank, damping = fixed.low_rank, fixed.damping
-        complement = damping if fixed.complement is None else fixed.complement
-        complement = error_if(
-            complement,
-            jnp.minimum(complement, damping) == 0,
-            "With no damping a low-rank operator has no inverse. Pass a `damping` > 0.",
-        )
-        basis, triangle = _factorise(low_rank, damping, fixed.complement is None)
-        return WoodburyInverseLinearOperator(self, basis, triangle, complement)
+        operator = self
+        if self._kernel is None:
+            least = self.damping
+            if self.complement is not None:
+                least = jnp.minimum(least, self.complement)
+            operator = error_if(
+                self,
+                least == 0,
+                "With no damping a low-rank operator has no inverse. Pass a "
+                "`damping` > 0.",
+            ).factor()
+        if operator._kernel is None:
+            return WoodburyInverseLinearOperator(operator, None)
+        lower, damping = _cholesky(jax.lax.stop_gradient(operator))
+        raised = damping - jax.lax.stop_gradient(operator.damping)
+        operator = operator.with_damping(operator.damping + raised)
+        return WoodburyInverseLinearOperator(operator, lower)
 
 
 class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
-    """What `WoodburyLinearOperator.inverse` returns.
+    """(YᵀY + μI)⁻¹ = (I − Yᵀ(YYᵀ + μI)⁻¹Y)/μ, from `WoodburyLinearOperator.inverse`.
 
-    With orthonormal rows Q that span the low-rank part, and QMQᵀ = TᵀT, this is
-    Qᵀ(TᵀT)⁻¹Q + (I − QᵀQ)/complement.
+    **Attributes:** `damping` is the μ in use, which rounding may have raised.
     """
 
     operator: WoodburyLinearOperator
-    basis: Float[Array, "k n"]
-    triangle: Float[Array, "k k"]
-    complement: Float[Array, ""]
+    # The kernel's Cholesky factor. That of orthonormal eigenvectors is diagonal.
+    _lower: Float[Array, "k k"] | None
+
+    @property
+    def damping(self) -> Float[Array, ""]:
+        return self.operator.damping
+
+    @property
+    def fill(self) -> Float[Array, ""]:
+        """The effective dimension over the rank, tr YYᵀ(YYᵀ + μI)⁻¹/k, by one probe.
+
+        Near one, a sketch has too few rows to resolve so small a damping.
+        """
+        low_rank = self.operator.low_rank
+        if isinstance(low_rank, TruncatedEigenLinearOperator) and self._lower is None:
+            values = low_rank.eigenvalues
+            return jnp.mean(values / (values + self.damping))
+        # The signs of a sketch's rows are random, so the probe's need not be.
+        rank = len(low_rank._factor())
+        probe = jnp.asarray(np.resize([1, -1], rank), self.damping.dtype)
+        solved = solve_lower(self._lower, self._whiten(probe))
+        outside = rank - len(solved)  # Rows beyond the count of unknowns.
+        return jnp.clip(1 - (self.damping * jnp.sum(solved**2) + outside) / rank, 0, 1)
+
+    def _whiten(self, w: Float[Array, " k"]) -> Float[Array, " k"]:
+        whitened = self.operator._kernel and self.operator._kernel.whitened
+        return whitened.whiten(w) if whitened else w
+
+    def _core(self) -> "_Core":
+        operator, kernel = self.operator, self.operator._kernel
+        if kernel is None:
+            return _eigen_core(operator)
+        solve, scale = functools.partial(cho_solve, self._lower), operator._scales()
+        if kernel.whitened is None:
+            rows = Rows(operator.low_rank._factor(), scale)
+            return _Core(rows, solve, None, self.damping)
+        rows = Rows(kernel.whitened.rows, jnp.ones_like(scale))
+        return _Core(rows, solve, kernel.whitened.times_metric, self.damping)
 
     @eqx.filter_jit
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
-        def solve(_: object, v: Float[Array, " n"]) -> Float[Array, " n"]:
-            core = functools.partial(cho_solve, self.triangle.T)
-            return woodbury_solve(self.basis, core, self.complement, v)
+        rows, core, metric, shift = jax.lax.stop_gradient(self)._core()
 
-        # Derivatives come from M itself, since those of QR fail at deficient rank.
+        def solve(_: object, v: Float[Array, " n"]) -> Float[Array, " n"]:
+            z = core(rows.times(v))
+            left = v - rows.combine(z)
+            if metric is not None:
+                # Project twice: rounding leaves a trace of the rows in what is left,
+                # and dividing by a tiny damping would let that swamp the answer.
+                left -= rows.combine(core(rows.times(left) - shift * metric(z)))
+            return left / shift
+
+        # Derivatives come from M itself, since the factors' fail at deficient rank.
         solution = jax.lax.custom_linear_solve(
             flat_mv(self.operator), ravel(vector), solve, symmetric=True
         )
         return unravel(self.in_structure(), solution)
+
+    def least_squares(self, w: Float[Array, " k"]) -> PyTree[Array]:
+        """The x of least ‖Yx − w‖² + μ‖x‖², which is M⁻¹Yᵀw without its cancellation.
+
+        With w = `sketch.apply(r)`, that is the sketched Gauss-Newton step. It costs
+        2kn operations, and passes no derivative.
+        """
+        if self._lower is None:
+            raise ValueError("With `complement`, M is not YᵀY + μI. Leave it out.")
+        fixed, w = jax.lax.stop_gradient((self, w))
+        rows, core, *_ = fixed._core()
+        x = rows.combine(core(fixed._whiten(w.astype(rows.matrix.dtype))))
+        return unravel(self.in_structure(), x)
 
     def in_structure(self) -> Structure:
         return self.operator.in_structure()
@@ -136,53 +232,45 @@ class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
         return self.operator
 
 
-def woodbury_solve(
-    basis: Float[Array, "k n"],
-    core: Callable[[Float[Array, " k"]], Float[Array, " k"]],
-    complement: Float[Array, ""],
-    v: Float[Array, " n"],
-) -> Float[Array, " n"]:
-    """Apply `core` within the span of `basis`, and divide by `complement` outside."""
-    inside = basis @ v
-    outside = v - inside @ basis
-    # Project twice: rounding leaves a trace of the basis in `outside`, and dividing
-    # by a tiny damping would let that swamp the answer.
-    trace = basis @ outside
-    return (core(inside + trace) - trace / complement) @ basis + outside / complement
+class _Core(NamedTuple):
+    """M = BᵀE⁻¹B + shift·I, with the solve by BBᵀ + shift·E and the product with E."""
+
+    rows: Rows
+    solve: Callable[[Float[Array, " k"]], Float[Array, " k"]]
+    metric: Callable[[Float[Array, " k"]], Float[Array, " k"]] | None
+    shift: Float[Array, ""]
 
 
-@one_at_a_time
-def _orthogonalise(
-    factor: Float[Array, "k n"], damping: Float[Array, ""]
-) -> tuple[Float[Array, "k n"], Float[Array, "k k"]]:
-    q, r = jnp.linalg.qr(factor.T)
-    # A second QR factors RRᵀ + damping·I without squaring R.
-    shift = jnp.sqrt(damping) * jnp.eye(len(r), dtype=r.dtype)
-    return q.T, jnp.linalg.qr(jnp.concatenate([r.T, shift]), mode="r")
+def _eigen_core(operator: WoodburyLinearOperator) -> _Core:
+    """With c on the complement, M = V(Λ + μ − c)Vᵀ + cI, whose core is diagonal."""
+    pairs, shift = operator.low_rank, operator.complement
+    assert isinstance(pairs, TruncatedEigenLinearOperator) and shift is not None
+    values = pairs.eigenvalues.astype(shift.dtype) + operator.damping
+    excess = values - shift
+    return _Core(
+        Rows(pairs._rows(), operator._scales()),
+        lambda w: excess / values * w,
+        lambda z: jnp.where(excess == 0, 0, z / excess),
+        shift,
+    )
 
 
-def _is_orthonormal(rows: Float[Array, "k n"], tolerance: ArrayLike) -> Bool[Array, ""]:
+def _is_orthonormal(rows: Float[Array, "k n"]) -> Bool[Array, ""]:
     """Whether the rows that are not zero are orthonormal, by one probe."""
     probe = jax.random.normal(jax.random.key(0), rows.shape[:1], rows.dtype)
     probe = jnp.where(jnp.any(rows != 0, axis=1), probe, 0)
-    error = rows @ (probe @ rows) - probe
+    error = dot(rows, dot(probe, rows)) - probe
+    tolerance = jnp.finfo(rows.dtype).eps ** 0.5
     return jnp.linalg.norm(error) <= tolerance * jnp.linalg.norm(probe)
 
 
-@jax.jit(static_argnums=2)
-def _factorise(
-    low_rank: AbstractLowRankOperator, damping: Float[Array, ""], check: bool
-) -> tuple[Float[Array, "k n"], Float[Array, "k k"]]:
-    def orthogonalise() -> tuple[Array, Array]:
-        return _orthogonalise(low_rank._factor(), damping)
+@jax.jit(static_argnums=1)
+def _kernel_of(operator: WoodburyLinearOperator, refine: bool) -> Kernel:
+    rows = Rows(operator.low_rank._factor(), operator._scales())
+    return refined_kernel(rows, operator.damping) if refine else squared_kernel(rows)
 
-    if not isinstance(low_rank, TruncatedEigenLinearOperator):
-        return orthogonalise()
-    rows = low_rank._rows()
-    ready = rows, jnp.diag(jnp.sqrt(low_rank.eigenvalues.astype(rows.dtype) + damping))
-    if not check:
-        return ready
-    if len(rows) > rows.shape[1]:
-        return orthogonalise()
-    orthonormal = _is_orthonormal(rows, 100 * jnp.finfo(rows.dtype).eps)
-    return jax.lax.cond(orthonormal, lambda: ready, orthogonalise)
+
+@jax.jit
+def _cholesky(operator: WoodburyLinearOperator) -> tuple[Array, Array]:
+    assert operator._kernel is not None
+    return operator._kernel.cholesky(operator.damping)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ...._checks import check_count, check_fits, check_tolerances
 from ...._linalg.eigen.recurrence import single_run
 from ...._linalg.eigen.ritz import sweep
-from ...._operators.woodbury import woodbury_solve
+from ...._operators.folding import woodbury_solve
 from ..budget import check_step_fits
 from ..model import Model, Scalar, Shape, Unknowns
 from ..parts import (

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...._checks import check_count
 from ...._devices import Devices
-from ...._operators.kernel import (
+from ...._operators.folding import (
     fill_of,
     folded,
     lower_kernel,
