@@ -124,10 +124,16 @@ def check_real_operator(operator: object, name: str) -> None:
 
 
 def check_fits(
-    what: str, entries: int, dtype: DTypeLike, cure: str, limit: int | None = None
+    what: str,
+    entries: int,
+    dtype: DTypeLike,
+    cure: str,
+    limit: int | None = None,
+    *,
+    data: PyTree = None,
 ) -> None:
-    """Refuse an allocation past `limit` bytes, by default a share of the device's."""
-    limit = default_memory() if limit is None else limit
+    """Refuse an allocation past `limit` bytes, by default the budget for `data`."""
+    limit = default_memory(data) if limit is None else limit
     needed = entries * jnp.dtype(dtype).itemsize
     if needed > limit:
         raise ValueError(

@@ -1,20 +1,52 @@
 """The devices that a computation runs on: their memory, and sharding across them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import psutil
+from jax.core import Tracer
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from ._host import host_memory
 
-def default_memory() -> int:
-    """Three quarters of what JAX may take on an accelerator, or half of the host's."""
-    device = jax.local_devices()[0]
-    limit = (device.memory_stats() or {}).get("bytes_limit")
-    return 3 * limit // 4 if limit else psutil.virtual_memory().total // 2
+
+def default_memory(data: PyTree = None) -> int:
+    """The bytes that a computation on `data` may take on each of its devices.
+
+    That is three quarters of what JAX may allocate on an accelerator, or half of what
+    the process may use on the host. Where `data` names no device, as under `jit`
+    without a mesh, the device is JAX's default one.
+    """
+    arrays = (x for x in jax.tree.leaves(data) if isinstance(x, jax.Array))
+    devices = {device for array in arrays for device in _holders(array)}
+    return min(map(_budget, devices or [_default_device()]))
+
+
+def _holders(array: Array) -> Iterable[Any]:
+    """The local devices that `array` ties a computation to."""
+    if not isinstance(array, Tracer):
+        return array.sharding.addressable_devices if array.committed else ()
+    # A tracer knows only the kind of its mesh's devices.
+    kind = jax.typeof(array).sharding.mesh.abstract_device
+    if kind is None:
+        return ()
+    local = jax.local_devices(backend=kind.platform)
+    return [device for device in local if device.device_kind == kind.device_kind]
+
+
+def _default_device() -> Any:
+    chosen = jax.config.values["jax_default_device"]
+    is_platform = chosen is None or isinstance(chosen, str)
+    return jax.local_devices(backend=chosen)[0] if is_platform else chosen
+
+
+def _budget(device: Any) -> int:
+    stats = None if device.platform == "cpu" else device.memory_stats()
+    limit = (stats or {}).get("bytes_limit")
+    return 3 * limit // 4 if limit else host_memory() // 2
 
 
 class Devices:
