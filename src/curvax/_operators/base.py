@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from .._checks import check_fits, check_shapes
 from .._chunks import Chunk, over_chunks
@@ -63,6 +63,20 @@ def check_dense_fits(operator: lx.AbstractLinearOperator, extra: int = 0) -> Non
     )
 
 
+def map_in_chunks(
+    product: Callable[[Int[Array, ""]], Array], count: int
+) -> Float[Array, "count ..."]:
+    """`product` of each number below `count`, a few at a time."""
+    product = jax.jit(product)  # So that its shape costs no second trace.
+    one = jax.eval_shape(product, jax.ShapeDtypeStruct((), "int32"))
+
+    def write(out: Array, chunk: Chunk) -> Array:
+        return chunk.into(out, jax.vmap(product)(chunk.indices))
+
+    out = jnp.zeros((count, *one.shape), one.dtype)
+    return over_chunks(write, out, count, _COLUMNS_AT_ONCE)
+
+
 def _whole(column: Array, index: Array) -> Array:
     return column
 
@@ -85,13 +99,7 @@ def _map_columns(
     def one(index: Array) -> Array:
         return keep(flat_mv(operator)(jax.nn.one_hot(index, n, dtype=dtype)), index)
 
-    def write(out: Array, chunk: Chunk) -> Array:
-        return chunk.into(out, jax.vmap(one)(chunk.indices))
-
-    shape = jax.eval_shape(keep, jnp.zeros(n, dtype), 0).shape
-    return over_chunks(
-        write, jnp.zeros((count, *shape), dtype), count, _COLUMNS_AT_ONCE
-    )
+    return map_in_chunks(one, count)
 
 
 @lx.materialise.register(AbstractSymmetricOperator)

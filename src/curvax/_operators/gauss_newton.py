@@ -1,17 +1,27 @@
 """The Gauss-Newton matrix of a residual function."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from .._checks import check_shapes, checked_damping, finite_residual, real_arrays
+from .._checks import (
+    check_real_operator,
+    check_shapes,
+    checked_damping,
+    finite_residual,
+    real_arrays,
+)
 from .._trees import Structure, dtype_of, structure_of
-from .base import AbstractSymmetricOperator
-from .jacobian import linearise
+from .base import AbstractSymmetricOperator, conformed
+from .jacobian import ScaledJacobian, linearise
+from .metric import blocks_of
+from .sketch import RowSketch, diagonal_by_rows, plan_of, weighted_sketch
 
 
 # Under `filter_jit` a second operator for the same `fn` shares the first one's jaxpr,
@@ -28,7 +38,9 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
     """JᵀWJ + damping·I, where J is the Jacobian of `fn(y, args)` in `y`.
 
     `fn` is linearised once, here. A product then costs one forward and one reverse
-    pass through the linear map, and the memory is that of one gradient.
+    pass through the linear map, and the memory is that of one gradient. If JAX can
+    differentiate `fn` in one mode only, as with a `while_loop` or an adaptive ODE
+    solver, that mode forms the m × n matrix J, here.
 
     **Arguments:**
 
@@ -42,7 +54,7 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
     """
 
     jacobian: lx.AbstractLinearOperator
-    residual: PyTree[Array]
+    residual: PyTree[Array] | None
     damping: Float[Array, ""]
     metric: lx.AbstractLinearOperator | None
 
@@ -57,8 +69,9 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
     ):
         y = real_arrays(y, "y")
         self.damping = checked_damping(damping, dtype_of(y))
-        self.residual, jacobian = _linearise(fn, y, args)
-        self.jacobian = finite_residual(jacobian, self.residual)
+        residual, jacobian = _linearise(fn, y, args)
+        # J may hold no array that could carry the check.
+        self.residual, self.jacobian = finite_residual((residual, jacobian), residual)
         if metric is not None:
             if not (
                 isinstance(metric, lx.AbstractLinearOperator)
@@ -72,6 +85,72 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
             residuals = structure_of(self.residual)
             check_shapes(metric.in_structure(), residuals, "the metric's input")
         self.metric = metric
+
+    @classmethod
+    def from_jacobian(
+        cls,
+        jacobian: lx.AbstractLinearOperator,
+        damping: ArrayLike = 0.0,
+        *,
+        residual: PyTree[Array] | None = None,
+    ) -> Self:
+        """JᵀJ + damping·I for any real lineax operator J, which is used as it is.
+
+        `residual` is only kept as the attribute. A traced damping is not checked.
+        """
+        check_real_operator(jacobian, "jacobian")
+        if residual is not None:
+            check_shapes(residual, jacobian.out_structure(), "`residual`")
+        operator = cls._of(jacobian=jacobian, residual=residual, metric=None)
+        return operator.with_damping(damping)
+
+    def with_damping(self, damping: ArrayLike) -> Self:
+        """This operator with another damping. A traced one is not checked."""
+        dtype = dtype_of(self.in_structure())
+        if isinstance(damping, Tracer) and damping.ndim == 0:
+            return self._replace(damping=jnp.asarray(damping, dtype))
+        return self._replace(damping=checked_damping(damping, dtype))
+
+    def scaled(self, scale: PyTree[ArrayLike]) -> Self:
+        """The operator of J·diag(`scale`), with the same metric and damping.
+
+        `scale` is a pytree like `y`.
+        """
+        check_shapes(scale, self.in_structure(), "`scale`")
+        diagonal = lx.DiagonalLinearOperator(conformed(scale, self.in_structure()))
+        return self._replace(jacobian=ScaledJacobian(self.jacobian, diagonal))
+
+    def sketch(
+        self, rank: int, *, key: PRNGKeyArray, memory: int | None = None
+    ) -> RowSketch:
+        """A CountSketch Y of `rank` rows, with E[YᵀY] = JᵀWJ. It has no damping.
+
+        It costs what `row_sketch` does, whose arguments these are, and a square root
+        of W: for diagonal blocks of w residuals, w products with W, mw² operations
+        and mw numbers. A metric whose program shows no blocks is one block.
+        """
+        return weighted_sketch(self.jacobian, self.metric, rank, key, memory)
+
+    @classmethod
+    def _of(cls, **fields: Any) -> Self:
+        """An operator with these fields. `__init__` would linearise."""
+        operator = object.__new__(cls)
+        for name, value in fields.items():
+            object.__setattr__(operator, name, value)
+        return operator
+
+    def _replace(self, **fields: Any) -> Self:
+        return self._of(**vars(self) | fields)
+
+    @eqx.filter_jit
+    def _diagonal(self) -> Float[Array, " n"]:
+        """By the rows of J, or by n products if those are less work."""
+        blocks = None if self.metric is None else blocks_of(self.metric)
+        plan = plan_of(self.jacobian, blocks)
+        rows = plan.points * plan.largest_point
+        if rows * plan.bucket_work() >= 2 * plan.unknowns * plan.pass_work():
+            return super()._diagonal()
+        return diagonal_by_rows(plan, self.in_structure(), self.metric) + self.damping
 
     @eqx.filter_jit  # Or else every call outside jit would transpose J again.
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:

@@ -8,10 +8,12 @@ import jax
 import jax.core
 import lineax as lx
 from jax.extend import core
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from .._trees import Structure, structure_of
-from .base import check_dense_fits, conformed
+from .._checks import check_fits
+from .._trees import Structure, dtype_of, ravel, size_of, structure_of, unravel
+from .._workarounds import dot
+from .base import check_dense_fits, conformed, map_in_chunks
 
 
 class Linear(NamedTuple):
@@ -34,7 +36,9 @@ class Linear(NamedTuple):
         return True
 
     def jacobian(self) -> lx.AbstractLinearOperator:
-        return _Jacobian(self)
+        """J with both products. If `fn` allows only one, that forms the matrix."""
+        push = _Push(self) if self.is_two_way() else _Dense(self)
+        return _Jacobian(push, self.inputs, closure_convert=False)
 
 
 class _Push(eqx.Module):
@@ -59,14 +63,54 @@ class _Push(eqx.Module):
         return self.outputs.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *arguments))
 
 
+class _Dense(eqx.Module):
+    """v ↦ Jv by the matrix, from a reverse pass a row or a forward pass a column."""
+
+    matrix: Float[Array, "m n"]
+    outputs: Any = eqx.field(static=True)
+
+    def __init__(self, linear: Linear):
+        inputs, outputs = linear.inputs, structure_of(linear.value)
+        check_fits(
+            f"The dense {size_of(outputs):,} × {size_of(inputs):,} Jacobian",
+            size_of(outputs) * size_of(inputs),
+            dtype_of(inputs),
+            "It is formed because JAX can differentiate the residual in one mode "
+            "only. Use `lax.scan` for loops, and `diffrax.DirectAdjoint` for ODEs.",
+        )
+        by_rows = linear.reverse_only
+        product, side = (linear.pull, outputs) if by_rows else (linear.push, inputs)
+
+        def line(index: Array) -> Array:
+            unit = jax.nn.one_hot(index, size_of(side), dtype=dtype_of(side))
+            return ravel(product(unravel(side, unit))).astype(dtype_of(inputs))
+
+        lines = map_in_chunks(line, size_of(side))
+        self.matrix = lines if by_rows else lines.T
+        leaves, treedef = jax.tree.flatten(outputs)
+        self.outputs = treedef, tuple(leaves)
+
+    def __call__(self, vector: PyTree[Array]) -> PyTree[Array]:
+        outputs = jax.tree.unflatten(*self.outputs)
+        return unravel(outputs, dot(self.matrix, ravel(vector)))
+
+
 class _Jacobian(lx.FunctionLinearOperator):
     """J, whose dense matrix is refused if it cannot fit."""
 
-    def __init__(self, linear: Linear):
-        super().__init__(_Push(linear), linear.inputs, closure_convert=False)
-
     def mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         return self.fn(conformed(vector, self.in_structure()))
+
+    def as_matrix(self) -> Float[Array, "m n"]:
+        return self.fn.matrix if isinstance(self.fn, _Dense) else super().as_matrix()
+
+
+class ScaledJacobian(lx.ComposedLinearOperator):
+    """J times a diagonal operator, whose own n × n matrix is never formed."""
+
+    def as_matrix(self) -> Float[Array, "m n"]:
+        matrix = self.operator1.as_matrix()
+        return matrix * ravel(self.operator2.diagonal).astype(matrix.dtype)[None]  # pyright: ignore
 
 
 @lx.materialise.register(_Jacobian)

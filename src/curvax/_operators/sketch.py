@@ -1,5 +1,7 @@
 """The row sketch of a Jacobian, and the exact diagonal of JᵀJ."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -13,12 +15,16 @@ from .._checks import (
     check_real_operator,
     check_shapes,
 )
+from .._chunks import Chunk, over_chunks
 from .._devices import Devices
+from .._rows.cost import chunk_size
 from .._rows.dealing import deal, place_in_group
+from .._rows.labels import Labels
 from .._rows.plan import Plan, make_plan
-from .._rows.rows import over_chunks, row_function
-from .._trees import Structure, dtype_of, ravel, structure_of, unravel
+from .._rows.rows import row_function
+from .._trees import Structure, dtype_of, flat_mv, ravel, structure_of, unravel
 from .low_rank import GramLinearOperator
+from .metric import blocks_of, square_root
 
 # Passes take turns among this many deals, which are constants of the program.
 _MAX_DEALS = 8
@@ -31,7 +37,8 @@ class RowSketch(GramLinearOperator):
 
     - `factor`: Y, a rank × n array.
     - `signs`, `buckets`: S. In pass p, residual i is multiplied by `signs[p, i]`,
-        which is ±1/√passes, and added into row `buckets[p, i]`.
+        which is ±1/√passes, and added into row `buckets[p, i]`. With a metric
+        W = LLᵀ, `signs[p]` is L times such a vector.
     - `kind`: how Y was computed. `"batched"`: one reverse pass served all rows.
         `"plain"`: no batch was found, and each row took a pass. `"partial"`: part
         of the pass ran for each row. Y equals SJ in every case.
@@ -60,7 +67,6 @@ class RowSketch(GramLinearOperator):
         return rows.add(self.signs * flat[None], wrap_negative_indices=False)
 
 
-@eqx.filter_jit
 def row_sketch(
     jacobian: lx.AbstractLinearOperator,
     rank: int,
@@ -82,10 +88,31 @@ def row_sketch(
         is that of `HFNGD`.
     """
     check_real_operator(jacobian, "jacobian")
+    return weighted_sketch(jacobian, None, rank, key, memory)
+
+
+def plan_of(jacobian: lx.AbstractLinearOperator, blocks: Labels | None = None) -> Plan:
+    """The plan for the rows of J, in which no point divides one of the `blocks`."""
+    return make_plan(jacobian.T.mv, jacobian.out_structure(), blocks)
+
+
+@eqx.filter_jit
+def weighted_sketch(
+    jacobian: lx.AbstractLinearOperator,
+    metric: lx.AbstractLinearOperator | None,
+    rank: int,
+    key: PRNGKeyArray,
+    memory: int | None,
+) -> RowSketch:
+    """The CountSketch of LᵀJ, where the metric is LLᵀ."""
     check_count(rank, "rank")
     if not jacobian.in_size() or not jacobian.out_size():
         raise ValueError("`jacobian` is empty. Pass at least one row and one column.")
-    plan = make_plan(jacobian.T.mv, jacobian.out_structure())
+    blocks = root = None
+    if metric is not None:
+        blocks = blocks_of(metric)
+        root = square_root(metric, blocks, memory)
+    plan = plan_of(jacobian, blocks)
     check_fits(
         f"A sketch of rank {rank}",
         rank * plan.unknowns + 2 * plan.passes(rank) * plan.residuals,
@@ -93,7 +120,7 @@ def row_sketch(
         "Lower `rank` or raise `memory`.",
         memory,
     )
-    return draw(plan, jacobian.in_structure(), rank, key)
+    return draw(plan, jacobian.in_structure(), rank, key, root)
 
 
 def _coins(key: PRNGKeyArray, shape: tuple[int, int]) -> Bool[Array, "passes m"]:
@@ -108,8 +135,17 @@ def _coins(key: PRNGKeyArray, shape: tuple[int, int]) -> Bool[Array, "passes m"]
     return bits >> 31 == 1
 
 
-def draw(plan: Plan, unknowns: Structure, rank: int, key: PRNGKeyArray) -> RowSketch:
-    """The sketch of that plan, with its columns divided among the devices."""
+def draw(
+    plan: Plan,
+    unknowns: Structure,
+    rank: int,
+    key: PRNGKeyArray,
+    root: Callable[[Float[Array, " m"]], Float[Array, " m"]] | None = None,
+) -> RowSketch:
+    """The sketch of that plan, with its columns divided among the devices.
+
+    `root` is a linear map to apply to the signs. It must not mix two points.
+    """
     residuals = plan.program.input_structure()
     devices, passes = Devices(plan.program.constants()), plan.passes(rank)
     buckets, seeds = rank // passes, range(min(passes, _MAX_DEALS))
@@ -121,17 +157,19 @@ def draw(plan: Plan, unknowns: Structure, rank: int, key: PRNGKeyArray) -> RowSk
         dealt = devices.replicate(jax.tree.map(lambda x: x[index % len(seeds)], deals))
         row = row_function(plan, unravel(residuals, devices.replicate(signs)), dealt)
 
-        def write(factor: Array, chunk: Array, rows: Array) -> Array:
-            rows, place = devices.split(rows, 1), index * buckets + chunk[0]
+        def write(factor: Array, chunk: Chunk) -> Array:
+            rows = devices.split(jax.vmap(row)(chunk.indices), 1)
+            place = index * buckets + chunk.start
             factor = jax.lax.dynamic_update_slice_in_dim(factor, rows, place, 0)
             return devices.split(factor, 1)
 
-        factor = over_chunks(write, factor, row, plan, buckets)
+        factor = over_chunks(write, factor, buckets, chunk_size(plan, buckets))
         return factor, index * buckets + dealt.bucket_of[:-1]
 
     size = jnp.asarray(passes**-0.5, dtype_of(residuals))
     heads = devices.replicate(_coins(key, (passes, plan.residuals)))
-    signs = devices.replicate(jnp.where(heads, size, -size))
+    signs = jnp.where(heads, size, -size)
+    signs = devices.replicate(signs if root is None else jax.vmap(root)(signs))
     factor = devices.split(jnp.zeros((rank, plan.unknowns), dtype_of(unknowns)), 1)
     indices = jnp.arange(passes, dtype=jnp.int32)
     factor, bucket_of = jax.lax.scan(add_pass, factor, (indices, signs))
@@ -145,24 +183,31 @@ def gram_diagonal(jacobian: lx.AbstractLinearOperator) -> PyTree[Array]:
     It costs as much as a sketch with one row for each residual, in O(n) memory.
     """
     check_real_operator(jacobian, "jacobian")
-    residuals = jacobian.out_structure()
-    plan = make_plan(jacobian.T.mv, residuals)
-    place = place_in_group(plan.point_of[:-1])
-    count = int(np.sum(place == 0))
-    dealt = deal(plan, count)
+    plan, unknowns = plan_of(jacobian), jacobian.in_structure()
+    return unravel(unknowns, diagonal_by_rows(plan, unknowns))
+
+
+def diagonal_by_rows(
+    plan: Plan, unknowns: Structure, metric: lx.AbstractLinearOperator | None = None
+) -> Float[Array, " n"]:
+    """The diagonal of JᵀWJ: the sum over the rows of J, each times that of WJ."""
+    residuals, place = (
+        plan.program.input_structure(),
+        place_in_group(plan.point_of[:-1]),
+    )
+    dealt = deal(plan, plan.points)
 
     def add_pass(index: Array, total: Float[Array, " n"]) -> Float[Array, " n"]:
         # With one residual of one point in each bucket, the rows are those of J.
         chosen = (jnp.asarray(place, index.dtype) == index).astype(dtype_of(residuals))
-        row = row_function(plan, jax.tree.leaves(unravel(residuals, chosen)), dealt)
+        sides = [chosen] if metric is None else [chosen, flat_mv(metric)(chosen)]
+        sides = [row_function(plan, unravel(residuals, x), dealt) for x in sides]
 
-        def add(carry: tuple, chunk: Array, rows: Array) -> tuple[Array, Array]:
-            total, done = carry
-            squares = jnp.where(chunk[:, None] > done, rows, 0) ** 2
-            return total + jnp.sum(squares, axis=0), chunk[-1]
+        def add(total: Array, chunk: Chunk) -> Array:
+            rows = [jax.vmap(row)(chunk.indices) for row in sides]
+            return total + jnp.sum(rows[0] * rows[-1], 0, where=chunk.new[:, None])
 
-        return over_chunks(add, (total, jnp.int32(-1)), row, plan, count)[0]
+        return over_chunks(add, total, plan.points, chunk_size(plan, plan.points))
 
-    unknowns = jacobian.in_structure()
-    zero = jnp.zeros(jacobian.in_size(), dtype_of(unknowns))
-    return unravel(unknowns, jax.lax.fori_loop(0, place.max() + 1, add_pass, zero))
+    zero = jnp.zeros(plan.unknowns, dtype_of(unknowns))
+    return jax.lax.fori_loop(0, plan.largest_point, add_pass, zero)

@@ -2,12 +2,13 @@
 
 import bisect
 
+from .._workarounds import chunk_entries
 from .plan import Plan
 
 LEAST_RANK = 8
 # Training starts on a folded copy of Y, with between this many rows and twice that.
 _FEW_ROWS = 256
-# Numbers held at once by a chunk of buckets, and by a block of Y's columns.
+# Numbers that a CPU holds for a chunk of buckets, and for a block of Y's columns.
 CHUNK_ENTRIES, BLOCK_ENTRIES = 2**22, 2**21
 # A sketch may cost this many reverse passes, or this much work if that is more.
 _MAX_PASSES, _FREE_WORK = 256, 10**9
@@ -15,7 +16,9 @@ _MAX_PASSES, _FREE_WORK = 256, 10**9
 
 def chunk_size(plan: Plan, buckets: int) -> int:
     """How many buckets to compute at once, so that the chunks are nearly equal."""
-    fitting = max(1, CHUNK_ENTRIES // max(plan.bucket_entries(buckets), 1))
+    fitting = max(
+        1, chunk_entries(CHUNK_ENTRIES) // max(plan.bucket_entries(buckets), 1)
+    )
     count = -(-buckets // 2 ** (fitting.bit_length() - 1))
     return -(-buckets // count)
 

@@ -35,15 +35,16 @@ def deal(plan: Plan, buckets: int, seed: int = 0) -> Deal:
     order = np.lexsort([np.random.default_rng(seed).permutation(points), *counts])
     bucket = np.full(labels, -1, np.int32)
     bucket[points[order]] = np.arange(len(points)) % buckets
-    tables = {name: _table(bucket[x], buckets) for name, x in sums.items()}
+    tables = {name: members(bucket[x], buckets) for name, x in sums.items()}
     return Deal(bucket[plan.point_of], tables)
 
 
-def _table(
-    bucket: Int[np.ndarray, " places"], buckets: int
-) -> Int[np.ndarray, "buckets width"]:
-    places = np.flatnonzero(bucket >= 0)
-    column = place_in_group(bucket[places])
-    table = np.full((buckets, column.max(initial=-1) + 1), -1, np.int32)
-    table[bucket[places], column] = places
+def members(
+    group: Int[np.ndarray, " places"], groups: int
+) -> Int[np.ndarray, "groups width"]:
+    """The places in each group, padded with −1. A negative group is left out."""
+    places = np.flatnonzero(group >= 0)
+    column = place_in_group(group[places])
+    table = np.full((groups, column.max(initial=-1) + 1), -1, np.int32)
+    table[group[places], column] = places
     return table

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 Labels = NDArray[np.intp]
 
 
-def point_axis(labels: Labels) -> int | None:
+def _longest_axis(labels: Labels) -> int | None:
     """The longest axis along which the labels vary."""
     return int(np.argmax(labels.shape)) if labels.size > 1 else None
 
@@ -25,7 +25,11 @@ class Points:
         self.nothing = residuals  # The label of an entry that is always zero.
         self.root: Labels = np.arange(residuals + 1)
 
-    def _unite(self, a: Labels, b: Labels) -> None:
+    def axis(self, labels: Labels) -> int | None:
+        """The axis of the batch, along which residuals are never made to meet."""
+        return _longest_axis(labels)
+
+    def unite(self, a: Labels, b: Labels) -> None:
         a, b = np.broadcast_arrays(a, b)
         live = (a != b) & (a != self.nothing) & (b != self.nothing)
         a, b = a[live], b[live]
@@ -37,7 +41,7 @@ class Points:
     def tidy(self, labels: Labels) -> Labels:
         """The same labels, with length one along every axis that allows it."""
         labels = np.asarray(self.root[labels])
-        longest = point_axis(labels)
+        longest = _longest_axis(labels)
         for axis in np.flatnonzero(np.array(labels.shape) > 1):
             first = labels.min(axis, keepdims=True)
             same = labels == first
@@ -49,7 +53,7 @@ class Points:
     def collapse(self, labels: Labels, axes: Iterable[int]) -> Labels:
         """The labels after entries have been mixed along `axes`."""
         first = np.asarray(labels.min(tuple(axes), keepdims=True))
-        self._unite(first, labels)
+        self.unite(first, labels)
         return first
 
     def join(self, parts: list[Labels]) -> Labels | None:
@@ -59,6 +63,6 @@ class Points:
             return None
         joined = parts[0]
         for part in parts[1:]:
-            self._unite(joined, part)
+            self.unite(joined, part)
             joined = np.minimum(joined, part)
         return np.asarray(joined)

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 from .._trees import Structure
 from .labels import Labels, Points
 from .program import Operation, Program, Value, record
-from .rules import LIGHT, RULES, Contraction
+from .rules import LIGHT, Contraction, gives_zero, propagate
 
 # The places along a batch that one point may always fill.
 _LONGEST_CHAIN = 16
@@ -21,8 +21,8 @@ class Plan(NamedTuple):
     """`shared` runs once on the signs. `repeated` runs for each bucket.
 
     A repeated operation with a contraction sums over its bucket's points alone.
-    Any other sees shared values with the other buckets' entries set to zero, which
-    is right for every linear operation.
+    Any other sees shared values with the other buckets' entries set to zero. That is
+    what a pass for this bucket alone would give it, so it may be any operation.
     """
 
     program: Program
@@ -39,6 +39,10 @@ class Plan(NamedTuple):
     @property
     def residuals(self) -> int:
         return len(self.point_of) - 1
+
+    @property
+    def points(self) -> int:
+        return len(np.unique(self.point_of[:-1]))
 
     def passes(self, rank: int) -> int:
         """The reverse passes that give every point its share of `rank` rows.
@@ -104,13 +108,18 @@ class Plan(NamedTuple):
         return "plain" if mostly or not self._contractions() else "partial"
 
 
-def make_plan(pull: Callable[[PyTree], PyTree], residuals: Structure) -> Plan:
-    """The plan for `pull`, the product with Jᵀ."""
-    program = record(pull, residuals)
+def make_plan(
+    pull: Callable[[PyTree], PyTree], residuals: Structure, blocks: Labels | None = None
+) -> Plan:
+    """The plan for `pull`, the product with Jᵀ.
+
+    `blocks` names, for each residual, one that must belong to the same point.
+    """
+    program = record(pull, residuals, gives_zero)
     ends = np.cumsum([value.size for value in program.inputs])
     given_up: set[int] = set()
     while True:
-        plan = _follow(program, given_up)
+        plan = _follow(program, blocks, given_up)
         residuals = _chained(plan)
         leaves = set(np.searchsorted(ends, residuals, side="right").tolist())
         if leaves <= given_up:
@@ -131,30 +140,22 @@ def _chained(plan: Plan) -> Labels:
     return np.flatnonzero(chained[plan.point_of[:-1]])
 
 
-def _follow(program: Program, given_up: set[int]) -> Plan:
+def _follow(program: Program, blocks: Labels | None, given_up: set[int]) -> Plan:
     """Follow the labels of every input leaf but those in `given_up`."""
     points = Points(sum(value.size for value in program.inputs))
-    labels, start = {}, 0
-    for value in program.inputs:
-        labels[value] = np.arange(start, start + value.size).reshape(value.shape)
-        start += value.size
-    untracked = {program.inputs[leaf] for leaf in given_up}
+    if blocks is not None:
+        points.unite(np.arange(len(blocks)), blocks)
+    inputs = program.input_labels()
+    labels = {x: inputs[x] for leaf, x in enumerate(inputs) if leaf not in given_up}
 
     shared, repeated = [], []
     for op in program.operations:
-        varying = {i: x for i, x in enumerate(op.inputs) if x.constant is None}
-        outcome = None
-        if (
-            op.name in RULES
-            and all(x in labels and x not in untracked for x in varying.values())
-            and all(x.size for x in op.inputs + op.outputs)
-        ):
-            known = {i: points.tidy(labels[x]) for i, x in varying.items()}
-            outcome = RULES[op.name](points, op, known)
+        # A bucket sees zeros at the others' points, so sharing must keep them zero.
+        outcome = propagate(points, op, labels) if gives_zero(op) else None
         if isinstance(outcome, list):
             shared.append(op)
-            labels.update(zip(op.outputs, map(points.tidy, outcome), strict=True))
+            labels.update(zip(op.outputs, outcome, strict=True))
         else:
             repeated.append((op, outcome))
     largest = int(np.bincount(points.root).max())
-    return Plan(program, shared, repeated, labels, points.root, largest)
+    return Plan(program, shared, repeated, inputs | labels, points.root, largest)

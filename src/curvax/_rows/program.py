@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jaxtyping import Array, PyTree
 
@@ -23,13 +24,16 @@ _MAX_TRIPS, _MAX_UNROLLED_OPERATIONS = 16, 2000
 
 
 class Value:
-    """An array in the program. `constant` is None if it depends on the input."""
+    """An array in the program. `constant` is None if it depends on the input.
+
+    A constant may hold anything, unless the program itself shows that it `is_zero`.
+    """
 
     def __init__(self, like: Any, constant: Array | None = None):
         self.shape: tuple[int, ...] = tuple(getattr(like, "shape", ()))
         self.dtype = getattr(like, "dtype", None)
         self.size = math.prod(self.shape)
-        self.constant = constant
+        self.constant, self.is_zero = constant, False
 
 
 class Operation(NamedTuple):
@@ -41,6 +45,10 @@ class Operation(NamedTuple):
     @property
     def name(self) -> str:
         return self.primitive.name
+
+    def varying(self) -> dict[int, Value]:
+        """The inputs that depend on the program's input, by position."""
+        return {i: x for i, x in enumerate(self.inputs) if x.constant is None}
 
     def __call__(self, *arrays: Array) -> list[Array]:
         params = self.primitive.get_bind_params(self.params)
@@ -80,6 +88,14 @@ class Program(NamedTuple):
     def input_structure(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.inputs]
 
+    def input_labels(self) -> dict[Value, np.ndarray]:
+        """The number of each entry of the inputs, once they are flattened."""
+        ends = np.cumsum([value.size for value in self.inputs])
+        return {
+            value: np.arange(end - value.size, end).reshape(value.shape)
+            for value, end in zip(self.inputs, ends, strict=True)
+        }
+
     def constants(self) -> list[Array]:
         values = (x for op in self.operations for x in op.inputs)
         return [x.constant for x in values if x.constant is not None]
@@ -113,8 +129,15 @@ def _unrolled(scan: Operation) -> Callable[..., list[Array]]:
     return run
 
 
-def record(fn: Callable[[PyTree], PyTree], structure: Structure) -> Program:
-    """The operations of `fn` that depend on its input; the others are run here."""
+def record(
+    fn: Callable[[PyTree], PyTree],
+    structure: Structure,
+    gives_zero: Callable[[Operation], bool],
+) -> Program:
+    """The operations of `fn` that depend on its input; the others are run here.
+
+    `gives_zero` says whether one of those others is sure to return zeros.
+    """
     operations = []
 
     def walk(closed: Any, arguments: list[Value]) -> list[Value]:
@@ -125,25 +148,32 @@ def record(fn: Callable[[PyTree], PyTree], structure: Structure) -> Program:
             values[var] = Value(var.aval, const)
 
         def read(atom: Any) -> Value:
-            if isinstance(atom, core.Literal):
-                return Value(atom.aval, atom.val)
-            return values[atom]
+            if not isinstance(atom, core.Literal):
+                return values[atom]
+            value = Value(atom.aval, atom.val)
+            value.is_zero = not np.any(np.asarray(atom.val))
+            return value
 
         for eqn in jaxpr.eqns:
             inputs = [read(atom) for atom in eqn.invars]
             outputs = [Value(var.aval) for var in eqn.outvars]
             operation = Operation(eqn.primitive, eqn.params, inputs, outputs)
             constants = [x.constant for x in inputs if x.constant is not None]
-            if len(constants) == len(inputs):
-                for value, array in zip(outputs, operation(*constants), strict=True):
-                    value.constant = array
-            elif operation.name in _CALLS:
+            varies = len(constants) < len(inputs)
+            # Zeros are followed into calls too, unless that would lose a derivative.
+            enter = varies or (
+                any(x.is_zero for x in inputs) and operation.name != "custom_jvp_call"
+            )
+            if enter and operation.name in _CALLS:
                 outputs = walk(eqn.params[_CALLS[operation.name]], inputs)
-            elif operation.name == "scan" and _is_short(operation):
+            elif enter and operation.name == "scan" and _is_short(operation):
                 avals = (atom.aval for atom in eqn.invars)
                 outputs = walk(jax.make_jaxpr(_unrolled(operation))(*avals), inputs)
-            else:
+            elif varies:
                 operations.append(operation)
+            else:
+                for value, array in zip(outputs, operation(*constants), strict=True):
+                    value.constant, value.is_zero = array, gives_zero(operation)
             values.update(zip(eqn.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 

@@ -2,21 +2,17 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._trees import ravel
-from .cost import chunk_size
 from .dealing import Deal
 from .plan import Plan
 from .program import Operation, Value
 from .rules import Contraction, other_axes
-
-Carry = TypeVar("Carry")
 
 
 class _Outer(NamedTuple):
@@ -126,24 +122,3 @@ def row_function(
         return ravel([read(value) for value in plan.program.outputs])
 
     return row
-
-
-def over_chunks(
-    fn: Callable[[Carry, Int[Array, " chunk"], Array], Carry],
-    start: Carry,
-    row: Callable[[Int[Array, ""]], Float[Array, " n"]],
-    plan: Plan,
-    buckets: int,
-) -> Carry:
-    """Fold `fn(carry, chunk, rows)` over the buckets, a chunk at a time.
-
-    The last chunk ends at the last bucket, so it may repeat some.
-    """
-    size = chunk_size(plan, buckets)
-    firsts = np.minimum(np.arange(0, buckets, size), buckets - size)
-    chunks = jnp.asarray(np.add.outer(firsts, np.arange(size)), jnp.int32)
-    return jax.lax.scan(
-        lambda carry, chunk: (fn(carry, chunk, jax.vmap(row)(chunk)), None),
-        start,
-        chunks,
-    )[0]

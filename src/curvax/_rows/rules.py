@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from .labels import Labels, Points, point_axis
-from .program import Operation
+from .labels import Labels, Points
+from .program import Operation, Value
 
 
 class Contraction(NamedTuple):
@@ -35,7 +36,7 @@ def _move(
 ) -> Labels | None:
     """Carry axis a to `kept[a]` and mix the rest, unless that mixes the points."""
     mixed = [axis for axis in range(labels.ndim) if axis not in kept]
-    if point_axis(labels) in mixed:
+    if points.axis(labels) in mixed:
         return None
     shape = [1] * ndim
     for source, target in kept.items():
@@ -61,10 +62,8 @@ def _summing(kept: Callable[[Operation, int], dict[int, int]]) -> Callable:
     """The rule for an operation that sums over the axes that it does not keep."""
 
     def rule(points: Points, op: Operation, known: Known) -> Outcome:
-        if len(known) > 1:
-            return None
         ((operand, labels),) = known.items()
-        axis = point_axis(labels)
+        axis = points.axis(labels)
         if axis is None or axis in kept(op, operand):
             return _by_axes(kept)(points, op, known)
         others = (a for a in range(labels.ndim) if a != axis)
@@ -196,11 +195,6 @@ def _pad(points: Points, op: Operation, known: Known) -> Outcome:
     return [labels]
 
 
-def _scaling(points: Points, op: Operation, known: Known) -> Outcome:
-    linear = len(known) == 1 and (op.name == "mul" or 0 in known)
-    return _entrywise(points, op, known) if linear else None
-
-
 _entrywise = _by_axes(_all_axes)
 
 # Operations that cost no more than a copy of their input.
@@ -213,8 +207,9 @@ LIGHT: dict[str, Callable[[Points, Operation, Known], Outcome]] = {
     "convert_element_type": _entrywise,
     "copy": _entrywise,
     "name": _entrywise,
-    "mul": _scaling,
-    "div": _scaling,
+    "pvary": _entrywise,
+    "mul": _entrywise,
+    "div": _entrywise,
     "broadcast_in_dim": _by_axes(
         lambda op, _: dict(enumerate(op.params["broadcast_dimensions"]))
     ),
@@ -247,3 +242,48 @@ RULES = LIGHT | {
     "scatter": _by_axes(_scatter_axes),
     "scatter-add": _by_axes(_scatter_axes),
 }
+
+# These are linear in either input, given the other.
+_PRODUCTS = {"mul", "dot_general"}
+# Any other operation with a rule moves or adds up its *terms*. They are all of its
+# inputs, but for the divisors, conditions and indices that are left out here.
+_TERMS = {
+    "div": slice(1),
+    "select_n": slice(1, None),
+    "dynamic_slice": slice(1),
+    "dynamic_update_slice": slice(2),
+    "gather": slice(1),
+    "scatter": slice(None, None, 2),
+    "scatter-add": slice(None, None, 2),
+}
+
+
+def _terms(op: Operation) -> range:
+    return range(len(op.inputs))[_TERMS.get(op.name, slice(None))]
+
+
+def gives_zero(op: Operation) -> bool:
+    """Whether `op` is sure to return zeros when its varying inputs are zeros."""
+    zero = [x.is_zero or x.constant is None for x in op.inputs]
+    if op.name in _PRODUCTS:
+        return any(zero)
+    fills = op.params.get("mode") is jax.lax.GatherScatterMode.FILL_OR_DROP
+    if op.name == "gather" and fills and op.params["fill_value"] != 0:
+        return False
+    return op.name in RULES and all(zero[i] for i in _terms(op))
+
+
+def propagate(points: Points, op: Operation, labels: dict[Value, Labels]) -> Outcome:
+    """Apply the rule of `op`, if it is affine in inputs that all have `labels`."""
+    varying = op.varying()
+    affine = len(varying) == 1 if op.name in _PRODUCTS else {*varying} <= {*_terms(op)}
+    if not (
+        op.name in RULES
+        and affine
+        and all(x in labels for x in varying.values())
+        and all(x.size for x in op.inputs + op.outputs)
+    ):
+        return None
+    known = {i: points.tidy(labels[x]) for i, x in varying.items()}
+    outcome = RULES[op.name](points, op, known)
+    return [*map(points.tidy, outcome)] if isinstance(outcome, list) else outcome
