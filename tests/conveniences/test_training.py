@@ -1,12 +1,7 @@
-"""The training loop and its checkpoints."""
+"""The training loop."""
 
-import json
 import os
 import signal
-import subprocess
-import sys
-import zipfile
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,34 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import curvax as cx
-from examples import networks
-
-T = np.linspace(0, 2, 30)
-DATA = 3 * np.exp(-1.5 * T)
-SKETCHED = cx.HFNGD(policy=cx.SketchPolicy(64))
-
-
-def decay(p, data):
-    return p[0] * jnp.exp(-p[1] * T) - data
-
-
-def fit(solver=None, fn=decay, start=(1.0, 1.0), data=DATA, **kwargs):
-    kwargs.setdefault("progress", False)
-    return cx.train(fn, solver or cx.HFNGD(), jnp.array(start), data, **kwargs)
-
-
-def sine(params, x):
-    return jax.vmap(networks.mlp, (None, 0))(params, x) - jnp.sin(3 * x)
-
-
-def points(key):
-    return jax.random.uniform(key, (100, 1), minval=-1, maxval=1)
-
-
-def train_sine(solver=SKETCHED, width=8, **kwargs):
-    params = networks.init_mlp(jax.random.key(0), [1, width, width, 1])
-    kwargs = {"resample": points, "resample_every": 4, "progress": False} | kwargs
-    return cx.train(sine, solver, params, points(jax.random.key(1)), **kwargs)
+from tests.conveniences.runs import DATA, SKETCHED, decay, fit, points, sine, train_sine
 
 
 @pytest.mark.parametrize(
@@ -186,79 +154,6 @@ def test_a_solver_that_rests_far_from_its_best_iterate_has_diverged():
     with jax.numpy_dtype_promotion("standard"), pytest.warns(match="Diverged"):
         run = fit(optx.GaussNewton(1e-8, 1e-8), lambda y, _: jnp.arctan(y), (2.0,))
     assert run.result == optx.RESULTS.nonlinear_divergence and run.value == 2
-
-
-def test_a_failed_write_loses_no_work(tmp_path):
-    (tmp_path / "run.partial").mkdir()
-    with pytest.warns(RuntimeWarning, match="not written"):
-        assert_allclose(fit(checkpoint=tmp_path / "run").value, [3, 1.5])
-
-
-def test_an_error_in_a_callback_loses_no_work(tmp_path):
-    def callback(run):
-        return 1 / (3 - len(run.history["step"])) < 0
-
-    with pytest.raises(ZeroDivisionError):
-        fit(callback=callback, checkpoint=tmp_path / "run")
-    assert cx.load_checkpoint(tmp_path / "run", jnp.zeros(2))[1]["step"] == [1, 2, 3]
-
-
-def test_a_kill_during_a_write_leaves_the_previous_checkpoint(tmp_path):
-    program = """
-import os, sys, curvax, equinox, jax.numpy as jnp, optimistix
-serialise, calls = equinox.tree_serialise_leaves, []
-
-def dying(file, tree):
-    serialise(file, tree)
-    calls.append(None)
-    if len(calls) == 5:
-        os.kill(os.getpid(), 9)
-
-equinox.tree_serialise_leaves = dying
-curvax.train(
-    lambda y, _: y**2 - 2, optimistix.GradientDescent(0.1, 0, 0), jnp.ones(2),
-    checkpoint=sys.argv[1], checkpoint_seconds=0,
-)
-"""
-    path = tmp_path / "run"
-    assert subprocess.run([sys.executable, "-c", program, path]).returncode == -9
-    assert cx.load_checkpoint(path, jnp.zeros(2, "float32"))[1]["step"] == [1]
-
-
-def test_a_wrong_file_is_named_and_left_alone(tmp_path):
-    path = tmp_path / "run"
-    fit(max_steps=2, checkpoint=path)
-    whole = path.read_bytes()
-
-    def refused(content, match, **kwargs):
-        path.write_bytes(content)
-        with pytest.raises(ValueError, match=match):
-            fit(checkpoint=path, **kwargs)
-        assert path.read_bytes() == content
-
-    for size in 0, 100, len(whole) - 10:
-        refused(whole[:size], "truncated")
-    flipped = bytearray(whole)
-    flipped[whole.index(b"\x93NUMPY") + 130] ^= 1
-    refused(bytes(flipped), "damaged")
-    refused(whole, r"float64\[2\] there and float64\[3\] here", start=(1.0, 1.0, 1.0))
-    refused(whole, "the loss at its start", data=DATA + 1)
-    refused(whole, "its solver is HFNGD", solver=optx.GaussNewton(0, 0))
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("header.json", json.dumps({"format": 2}))
-    refused(path.read_bytes(), "Upgrade curvax")
-
-
-def test_a_checkpoint_of_format_1_resumes(tmp_path):
-    # If this fails, the stored state has changed: raise the format and migrate.
-    path = tmp_path / "run"
-    path.write_bytes(Path(__file__).with_name("format-1.zip").read_bytes())
-    _, before = cx.load_checkpoint(
-        path, networks.init_mlp(jax.random.key(0), [1, 8, 8, 1])
-    )
-    run = train_sine(max_steps=14, checkpoint=path)
-    assert run.history["loss"][:6] == before["loss"]
-    assert run.loss < before["loss"][-1] / 10
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from .._checks import check_count, check_shapes
-from .._devices import placed_like
+from .._devices import default_memory, placed_like
+from .._solvers.hfngd.solver import HFNGD
 from .archive import PathLike
 from .stepping import CARRY_OVER, Solver
+from .team import Team
 
 
 def as_arrays(args: PyTree) -> PyTree:
@@ -48,6 +50,19 @@ def beside(args: PyTree, y: PyTree[Array]) -> PyTree[Array]:
     )
 
 
+def with_budget(solver: Solver, data: PyTree) -> Solver:
+    """`solver`, with its default memory budget settled before anything is traced.
+
+    A tracer hides its device, and the processes of one run must choose one rank.
+    """
+    if not isinstance(solver, HFNGD) or solver.memory is not None:
+        return solver
+    # In two halves, since the processes exchange 32-bit integers.
+    budgets = Team(data).gather(*divmod(default_memory(data), 2**30)).tolist()
+    memory = min(high * 2**30 + low for high, low in budgets)
+    return eqx.tree_at(lambda x: x.memory, solver, memory, is_leaf=lambda x: x is None)
+
+
 def check_interval(solver: Solver, resample_every: int) -> None:
     check_count(resample_every, "resample_every")
     if resample_every == 1 and not isinstance(solver, CARRY_OVER):
@@ -75,7 +90,7 @@ def check_settings(
         if value is not None and not value >= 0:
             raise ValueError(f"`{name}` is {value}. Pass a time ≥ 0.")
     if checkpoint is not None:
-        path = Path(checkpoint)
+        path = Path(checkpoint).resolve()
         if path.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK):
             raise ValueError(
                 f"`checkpoint` is {path}, which cannot be written. Pass the name of a "

@@ -48,8 +48,8 @@ class Stepper(eqx.Module):
         return self._loss if minimises else self._residual
 
     @eqx.filter_jit
-    def loss(self, y: PyTree[Array], args: PyTree) -> Float[Array, ""]:
-        return self._loss(y, args)[0]
+    def residual(self, y: PyTree[Array], args: PyTree) -> Float[Array, " m"]:
+        return ravel(self._residual(y, args)[0])
 
     @eqx.filter_jit
     def start(self, y: PyTree[Array], args: PyTree) -> Position:

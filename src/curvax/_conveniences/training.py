@@ -9,18 +9,24 @@ from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
-import lineax as lx
 import numpy as np
 import optimistix as optx
-from jax.experimental.multihost_utils import process_allgather, sync_global_devices
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
 from .._checks import real_arrays
 from .archive import PathLike
-from .checkpoints import History, Store
-from .inputs import as_arrays, beside, check_interval, check_settings, redrawn
+from .checkpoints import History, Store, settings_of
+from .inputs import (
+    as_arrays,
+    beside,
+    check_interval,
+    check_settings,
+    redrawn,
+    with_budget,
+)
 from .stepping import Position, Solver, Stepper
+from .team import Team
 
 Reason = Literal["solver", "max_steps", "seconds", "callback", "interrupt"]
 
@@ -44,7 +50,7 @@ _ADVICE = [
         "such as `curvax.HFNGD()`, or shorter steps.",
     ),
     (
-        optx.RESULTS.promote(lx.RESULTS.stagnation),
+        optx.RESULTS.stagnation,
         "Stalled short of a minimum. The fit may be on a plateau or running off to "
         "infinity, so try another start. Or switch on float64, and look for a kink, "
         "noise or a wrong custom derivative in the residual.",
@@ -91,6 +97,14 @@ class _Run(NamedTuple):
     steps: int
 
 
+class _Stops(NamedTuple):
+    """What has asked the run to end, on any of its processes."""
+
+    called_off: bool = False
+    late: bool = False
+    terminated: bool = False
+
+
 def train(
     fn: Callable,
     solver: Solver,
@@ -125,13 +139,15 @@ def train(
     - `resample`: a function from a key to new `args` of the same shapes, called
         after every `resample_every` steps. Its keys come from `key`.
     - `checkpoint`: a file to resume from if it exists, and to write after the first
-        step, every `checkpoint_seconds` and at the end.
+        step, every `checkpoint_seconds`, at the end and on SIGTERM. It is locked
+        meanwhile, and a file from another start or problem is refused.
     - `progress`: whether to show a progress bar and the final message.
     """
     began = time.perf_counter()
     check_settings(solver, max_steps, seconds, checkpoint, checkpoint_seconds)
-    stepper = Stepper(fn, solver, options or {}, has_aux)
     y0 = beside(args, real_arrays(y0, "y0"))
+    budgeted = with_budget(solver, (fn, y0, args))
+    stepper = Stepper(fn, budgeted, options or {}, has_aux)
     key = jax.random.key(0) if key is None else key
     if resample is not None:
         check_interval(solver, resample_every)
@@ -142,12 +158,10 @@ def train(
             return args
         return redrawn(args, resample(jax.random.fold_in(key, step // resample_every)))
 
-    run, history = _Run(stepper.start(y0, args), args, 0), {}
-    store = None if checkpoint is None else Store(checkpoint, stepper, y0, args)
-    if store and store.path.exists():
-        position, latest, history = store.load(run.position, args_for)
-        run = _Run(position, latest, len(history["step"]))
-    earlier, saved = history.get("seconds", [0.0])[-1], -np.inf
+    run, history, store = _Run(stepper.start(y0, args), args, 0), {}, None
+    team = Team((fn, run))
+    if checkpoint is not None:
+        store = Store(checkpoint, stepper, settings_of(solver, options), y0, args, team)
 
     def summary(reason: Reason | None) -> Training:
         now, capped = run.position, optx.RESULTS.nonlinear_max_steps_reached
@@ -166,63 +180,67 @@ def train(
             row["metric"] = _number(metric(position.best))
         return _Run(position, args, steps + 1), row
 
-    leader = jax.process_index() == 0
-    bar = tqdm(initial=run.steps, unit=" steps", disable=not (progress and leader))
-    reason, called_off, late = None, False, False
-    try:
-        bar.set_postfix_str("compiling")
-        while not (reason := _reason(run, max_steps, called_off, late)):
-            after, row = step()
-            _record(history, row, run.steps)
-            run = after
-            shown = (name for name in ("loss", "metric") if name in row)
-            bar.set_postfix_str(", ".join(f"{x} {row[x]:.2e}" for x in shown), False)
-            bar.update()
-            now = time.perf_counter()
-            called_off, late, due = _on_any_process(
-                callback is not None and bool(callback(summary(None))),
-                seconds is not None and now - began >= seconds,
-                now - saved >= checkpoint_seconds,
-            )
-            if store and due:
-                store.save(run.position, run.args, history)
-                saved = time.perf_counter()
-    except KeyboardInterrupt:
-        reason = "interrupt"
-    finally:
-        bar.close()
-        for column in history.values():
-            del column[run.steps :]
-        # Also after an error in the user's functions, which then loses no work.
-        if store and run.steps:
-            with contextlib.suppress(KeyboardInterrupt):
-                store.save(run.position, run.args, history)
+    with store.held() if store else contextlib.nullcontext(lambda: False) as terminated:
+        if store and any(team.any(team.leads and store.path.exists())):
+            resamples = resample is not None
+            position, latest, history = store.load(run.position, args_for, resamples)
+            run = _Run(position, latest, len(history["step"]))
+        earlier = history.get("seconds", [0.0])[-1]
+        saved_at, resumed_at = -np.inf, run.steps
+        progress = progress and team.leads
+        bar = tqdm(initial=run.steps, unit=" steps", disable=not progress)
+        reason, stops, together = None, _Stops(), True
+        try:
+            bar.set_postfix_str("compiling")
+            while not (reason := _reason(run, max_steps, stops)):
+                after, row = step()
+                _record(history, row, run.steps)
+                run = after
+                shown = (f"{x} {row[x]:.2e}" for x in ("loss", "metric") if x in row)
+                bar.set_postfix_str(", ".join(shown), False)
+                bar.update()
+                now = time.perf_counter()
+                # Processes whose clocks differ must still take the same steps.
+                due, *flags = team.any(
+                    now - saved_at >= checkpoint_seconds,
+                    callback is not None and bool(callback(summary(None))),
+                    seconds is not None and now - began >= seconds,
+                    terminated(),
+                )
+                stops = _Stops(*flags)
+                if store and due:
+                    store.save(run.position, run.args, history)
+                    saved_at = time.perf_counter()
+        except KeyboardInterrupt:
+            reason, together = "interrupt", False
+        finally:
+            bar.close()
+            for column in history.values():
+                del column[run.steps :]
+            # Also after an error in the user's functions, which then loses no work.
+            if store and run.steps > resumed_at:
+                with contextlib.suppress(KeyboardInterrupt):
+                    store.save(run.position, run.args, history)
+        if store and together:
+            team.any(True)  # No process reads the file, or ends, before it is written.
 
-    if store and reason != "interrupt":
-        sync_global_devices("No process reads the checkpoint before it is written.")
     training = summary(reason)
     if reason == "solver" and training.result != optx.RESULTS.successful:
         warnings.warn(training.message, RuntimeWarning, stacklevel=2)
-    elif progress and leader:
+    elif progress:
         print(training.message)
     return training
 
 
-def _reason(
-    run: _Run, max_steps: int | None, called_off: bool, late: bool
-) -> Reason | None:
+def _reason(run: _Run, max_steps: int | None, stops: _Stops) -> Reason | None:
     reasons: dict[Reason, bool] = {
         "solver": bool(run.position.done),
-        "callback": called_off,
+        "interrupt": stops.terminated,
+        "callback": stops.called_off,
         "max_steps": max_steps is not None and run.steps >= max_steps,
-        "seconds": late,
+        "seconds": stops.late,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def _on_any_process(*flags: bool) -> list[bool]:
-    """Processes whose clocks differ must still take the same steps."""
-    return process_allgather(np.array(flags)).any(axis=0).tolist()
 
 
 def _numbers(stats: dict[str, Any]) -> dict[str, float]:
