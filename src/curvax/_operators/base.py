@@ -60,6 +60,7 @@ def check_dense_fits(operator: lx.AbstractLinearOperator, extra: int = 0) -> Non
         rows * columns + extra,
         dtype_of(operator.in_structure()),
         "Use `mv`, and an iterative solver such as `curvax.PCG`.",
+        data=operator,
     )
 
 

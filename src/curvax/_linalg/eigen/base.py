@@ -179,6 +179,7 @@ class AbstractEigensolver(eqx.Module):
             m * (self._copies * n + EIGH_COPIES * m),
             dtype_of(structure),
             "Ask for fewer eigenpairs, or use float32.",
+            data=operator,
         )
         if start is not None:
             start = real_arrays(start, "start")

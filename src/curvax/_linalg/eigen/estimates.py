@@ -158,6 +158,7 @@ def _check_room(
         run + probes.count * (per_probe + _KEY_ENTRIES),
         dtype_of(operator.in_structure()),
         "Lower `num_probes` or `num_steps`, or ask for fewer values at a time.",
+        data=operator,
     )
 
 
