@@ -1,5 +1,7 @@
 """The sketch against S times the dense Jacobian."""
 
+import re
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental.ode import odeint
 from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
@@ -26,14 +29,15 @@ def dense_signs(sketch):
     return matrix
 
 
-def check(fn, y, rank, diagonal=False):
+def check(fn, y, rank, diagonal=False, jac=None):
     """Compare with the dense answer, and return the sketch's kind."""
 
     @eqx.filter_jit
     def both(y):
         flat, unravel = ravel_pytree(y)
         dense = jax.jacrev(lambda v: ravel_pytree(fn(unravel(v)))[0])(flat)
-        jacobian = lx.linearise(lx.JacobianLinearOperator(lambda y, _: fn(y), y))
+        jacobian = lx.JacobianLinearOperator(lambda y, _: fn(y), y, jac=jac)
+        jacobian = jacobian if jac == "bwd" else lx.linearise(jacobian)
         squares = ravel_pytree(cx.gram_diagonal(jacobian))[0] if diagonal else None
         return dense, cx.row_sketch(jacobian, rank, key=KEY), squares
 
@@ -83,7 +87,55 @@ MIXING = {
     "branched": lambda h, w, b: jax.lax.cond(b[0] > 0, jnp.sin, lambda h: h @ w, h),
     "transformed": lambda h, w, b: jnp.fft.irfft(jnp.fft.rfft(h, axis=0), len(h), 0),
 }
-LAYERS = ROW_WISE | MIXING
+
+
+def packed(pack, unpack):
+    """A sine whose reverse rule packs its saved slope with the cotangent."""
+    sine = jax.custom_vjp(lambda h: jnp.sin(h))
+    sine.defvjp(
+        lambda h: (jnp.sin(h), jnp.cos(h)), lambda s, g: (unpack(pack(s, g), s),)
+    )
+    return lambda h, w, b: sine(h)
+
+
+def halves(both, _):
+    return both[:, : both.shape[1] // 2] * both[:, both.shape[1] // 2 :]
+
+
+def beyond(g):
+    return jnp.take(g, np.arange(2 * g.shape[1]), axis=1, fill_value=1)
+
+
+def twice(x):
+    return jnp.tile(x, (1, 2))
+
+
+# Each passes a constant that is not zero through an operation that has a rule.
+PACKED = {
+    "concatenate": packed(lambda s, g: jnp.concatenate([s, g], axis=1), halves),
+    "stack": packed(lambda s, g: jnp.stack([s, g]), lambda x, _: x[0] * x[1]),
+    "pad": packed(
+        lambda s, g: jnp.pad(g, ((0, 0), (0, 1)), constant_values=1.0),
+        lambda x, s: s * x[:, :-1] * x[:, -1:],
+    ),
+    "add": packed(lambda s, g: g + s, lambda x, s: x * s - s * s),
+    "sub": packed(lambda s, g: s - g, lambda x, s: s * s - x * s),
+    "select": packed(
+        lambda s, g: jnp.where(
+            np.arange(2 * g.shape[1])[None] < g.shape[1], twice(s), twice(g)
+        ),
+        halves,
+    ),
+    "update": packed(
+        lambda s, g: jax.lax.dynamic_update_slice(twice(s), g, (0, 0)), halves
+    ),
+    "scatter": packed(lambda s, g: twice(g).at[:, np.arange(len(g.T))].set(s), halves),
+    "scatter-add": packed(
+        lambda s, g: jnp.hstack([0 * s, s]).at[:, np.arange(len(g.T))].add(g), halves
+    ),
+    "fill": packed(lambda s, g: beyond(g), lambda x, s: s * halves(x, s)),
+}
+LAYERS = ROW_WISE | MIXING | PACKED
 ENDINGS = {
     "whole": lambda h, g, b: h,
     "columns": lambda h, g, b: {"a": h[:, 0], "b": h[:, 1:], "c": g},
@@ -117,7 +169,8 @@ def composed(layers, ending, points, features):
     st.sampled_from([1, 4, 7, 30]),
 )
 def test_sketch_is_signs_times_jacobian(layers, ending, shape, rank):
-    check(*composed(layers, ending, *shape), rank)
+    jac = None if PACKED.keys().isdisjoint(layers) else "bwd"
+    check(*composed(layers, ending, *shape), rank, jac=jac)
 
 
 @pytest.mark.parametrize("ending", ["columns", "joined", "twice"])
@@ -127,6 +180,32 @@ def test_row_wise_operations_keep_the_batch(ending):
 
 def test_every_mixing_operation_is_exact_and_falls_back():
     assert check(*composed(MIXING, "whole", 9, 3), 4, diagonal=True) != "batched"
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_no_constant_is_taken_for_zero(name):
+    check(*composed([name], "whole", 9, 2), 4, diagonal=True, jac="bwd")
+
+
+def test_odeint_under_vmap():
+    starts, times = np.arange(1.0, 5.0), np.linspace(0, 1, 3)
+
+    def fn(y, _):
+        def solve(start):
+            return odeint(lambda u, t, rate: -rate * u, y[0] * start, times, y[1])
+
+        return jax.vmap(solve)(starts)
+
+    @jax.jit
+    def both(y):
+        jacobian = lx.JacobianLinearOperator(fn, y, jac="bwd")
+        return cx.gram_diagonal(jacobian), cx.row_sketch(jacobian, 5, key=KEY)
+
+    squares, sketch = both(jnp.array([2.0, 0.7]))
+    decay = np.outer(starts, np.exp(-0.7 * times))
+    dense = np.stack([decay, -2 * times * decay], axis=-1).reshape(-1, 2)
+    assert_allclose(squares, np.sum(dense**2, axis=0), rtol=1e-6)
+    assert_allclose(sketch.factor, dense_signs(sketch) @ dense, atol=1e-5)
 
 
 @pytest.mark.parametrize("mixing", ["summed", "rolled"])
@@ -186,6 +265,66 @@ def test_buckets_are_even_and_the_sketch_is_unbiased():
     assert np.all(np.sort(sketches.buckets[:, 0]) == np.repeat(np.arange(4), 3))
     mean = np.mean(sketches.factor.mT @ sketches.factor, axis=0)
     assert_allclose(mean, matrix.T @ matrix, atol=0.4)
+
+
+def test_no_two_points_collide_for_many_keys_even_when_rows_are_added():
+    small, y = composed([], "whole", 50, 1)
+    large, _ = composed([], "whole", 150, 1)
+    jacobian = lx.JacobianLinearOperator(lambda y, _: (small(y), large(y)), y)
+    keys = jax.vmap(jax.random.key)(jnp.arange(2000))
+    draws = jax.jit(jax.vmap(lambda key: cx.row_sketch(jacobian, 64, key=key).buckets))
+    buckets = np.asarray(draws(keys)[:, 0], np.int8)
+    assert {*np.unique([np.bincount(x) for x in buckets])} == {3, 4}
+    first, second = np.triu_indices(200, 1)
+    for rank, most in (64, 2), (32, 3), (16, 3):
+        chance = np.mean(buckets[:, first] % rank == buckets[:, second] % rank, axis=0)
+        assert chance.mean() < 1 / rank and chance.max() < most / rank
+
+
+def products_on_a_gpu(fn, *args):
+    """The precisions and the result's type of each product in the lowered program."""
+    text = jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    pattern = r"dot_general.*precision = \[(\w+), (\w+)\].*-> tensor<.*?(b?f\d+)>"
+    found = re.findall(pattern, text)
+    assert len(found) == text.count("stablehlo.dot_general")
+    return set(found)
+
+
+def test_the_users_products_keep_their_precision_and_ours_are_full(monkeypatch):
+    # The callback of a run-time check cannot be lowered without the device.
+    monkeypatch.setattr(eqx, "error_if", lambda value, *_: value)
+    x = jnp.ones((40, 3), "float32")
+
+    def sketch(w, *options, weighted=False):
+        def fn(w, _):
+            products = (jnp.dot(x.astype(w.dtype), w, **each) for each in options)
+            return sum(jnp.sin(product) for product in products)
+
+        metric = lx.FunctionLinearOperator(
+            lambda v: v - v.mean(1, keepdims=True),
+            jax.eval_shape(fn, w, None),
+            lx.positive_semidefinite_tag,
+        )
+        operator = cx.GaussNewtonLinearOperator(
+            fn, w, metric=metric if weighted else None
+        )
+        return operator.sketch(4, key=KEY).factor, lx.diagonal(operator)
+
+    high, highest = {"precision": "high"}, {"precision": "highest"}
+    for options, expected in [
+        ([{}], ["DEFAULT"]),
+        ([high, highest], ["HIGH", "HIGHEST"]),
+    ]:
+        found = products_on_a_gpu(lambda w, s=options: sketch(w, *s), x[:3])
+        assert found == {(name, name, "f32") for name in expected}
+    found = products_on_a_gpu(lambda w: sketch(w, highest, weighted=True), x[:3])
+    assert found == {("HIGHEST", "HIGHEST", "f32")}
+
+    wide, w = {"preferred_element_type": jnp.float32}, x[:3].astype("bfloat16")
+    found = products_on_a_gpu(lambda w: sketch(w, wide), w)
+    assert found == {("DEFAULT", "DEFAULT", "f32")}
+    squares = jax.jit(lambda w: sketch(w, wide))(w)[1]
+    assert_allclose(squares.astype(float), 40 * np.cos(3) ** 2, rtol=0.05)
 
 
 def test_the_signs_are_fair_and_independent_across_keys_passes_and_places():

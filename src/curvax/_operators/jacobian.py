@@ -37,8 +37,7 @@ class Linear(NamedTuple):
 
     def jacobian(self) -> lx.AbstractLinearOperator:
         """J with both products. If `fn` allows only one, that forms the matrix."""
-        push = _Push(self) if self.is_two_way() else _Dense(self)
-        return _Jacobian(push, self.inputs, closure_convert=False)
+        return _Jacobian(self)
 
 
 class _Push(eqx.Module):
@@ -97,6 +96,10 @@ class _Dense(eqx.Module):
 
 class _Jacobian(lx.FunctionLinearOperator):
     """J, whose dense matrix is refused if it cannot fit."""
+
+    def __init__(self, linear: Linear):
+        push = _Push(linear) if linear.is_two_way() else _Dense(linear)
+        super().__init__(push, linear.inputs, closure_convert=False)
 
     def mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         return self.fn(conformed(vector, self.in_structure()))

@@ -1,4 +1,4 @@
-"""The row sketch of a Jacobian, and the exact diagonal of JᵀJ."""
+"""The CountSketch of a Jacobian's rows, and the exact diagonal of JᵀJ."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from .._checks import (
     check_count,
@@ -18,16 +18,13 @@ from .._checks import (
 from .._chunks import Chunk, over_chunks
 from .._devices import Devices
 from .._rows.cost import chunk_size
-from .._rows.dealing import deal, place_in_group
+from .._rows.dealing import Rounds, place_in_group
 from .._rows.labels import Labels
 from .._rows.plan import Plan, make_plan
 from .._rows.rows import row_function
 from .._trees import Structure, dtype_of, flat_mv, ravel, structure_of, unravel
 from .low_rank import GramLinearOperator
 from .metric import blocks_of, square_root
-
-# Passes take turns among this many deals, which are constants of the program.
-_MAX_DEALS = 8
 
 
 class RowSketch(GramLinearOperator):
@@ -74,8 +71,9 @@ def row_sketch(
     key: PRNGKeyArray,
     memory: int | None = None,
 ) -> RowSketch:
-    """Y = SJ with E[YᵀY] = JᵀJ, where S adds signed residuals into `rank` buckets.
+    """Y = SJ with E[YᵀY] = JᵀJ, where S is a CountSketch of `rank` rows.
 
+    S gives each residual a random sign, and adds it into a random bucket.
     Where the residuals are a batch of independent points, the whole of Y costs a
     few products; otherwise up to one reverse pass a row. The memory is rank × n.
 
@@ -83,7 +81,7 @@ def row_sketch(
 
     - `jacobian`: any real lineax operator that has a transpose.
     - `rank`: the number of rows.
-    - `key`: the source of the signs.
+    - `key`: the source of the signs and the buckets.
     - `memory`: the bytes that Y and S may take. Larger ones are refused. The default
         is that of `HFNGD`.
     """
@@ -123,16 +121,20 @@ def weighted_sketch(
     return draw(plan, jacobian.in_structure(), rank, key, root)
 
 
-def _coins(key: PRNGKeyArray, shape: tuple[int, int]) -> Bool[Array, "passes m"]:
-    """Fair coins from a hash of the key and the place, which compiles as one kernel."""
-    bits = jnp.zeros(shape, jnp.uint32)
-    places = (jax.lax.broadcasted_iota(bits.dtype, shape, axis) for axis in (0, 1))
+def _random_bits(
+    key: PRNGKeyArray, passes: int, start: int, count: int
+) -> UInt32[Array, "passes count"]:
+    """A hash of the key, the pass and each place from `start`, in one kernel."""
+    bits = jnp.zeros((passes, count), jnp.uint32)
+    number, place = (
+        jax.lax.broadcasted_iota(bits.dtype, bits.shape, i) for i in (0, 1)
+    )
     first, *rest = jax.random.key_data(key)
-    for word in (first, *places, *rest):
+    for word in (first, number, place + start, *rest):
         bits += word
         for odd in map(np.uint32, (0x7FEB352D, 0x846CA68B)):
             bits = (bits ^ bits >> 16) * odd
-    return bits >> 31 == 1
+    return bits ^ bits >> 16
 
 
 def draw(
@@ -148,13 +150,12 @@ def draw(
     """
     residuals = plan.program.input_structure()
     devices, passes = Devices(plan.program.constants()), plan.passes(rank)
-    buckets, seeds = rank // passes, range(min(passes, _MAX_DEALS))
-    deals = (deal(plan, buckets, seed) for seed in seeds)
-    deals = jax.tree.map(lambda *xs: jnp.asarray(np.stack(xs)), *deals)
+    buckets = rank // passes
+    rounds = Rounds(plan, buckets)
 
-    def add_pass(factor: Array, drawn: tuple[Array, Array]) -> tuple[Array, Array]:
-        index, signs = drawn
-        dealt = devices.replicate(jax.tree.map(lambda x: x[index % len(seeds)], deals))
+    def add_pass(factor: Array, drawn: tuple[Array, ...]) -> tuple[Array, Array]:
+        index, signs, turns = drawn
+        dealt = devices.replicate(rounds.rotated(devices.replicate(turns)))
         row = row_function(plan, unravel(residuals, devices.replicate(signs)), dealt)
 
         def write(factor: Array, chunk: Chunk) -> Array:
@@ -167,12 +168,13 @@ def draw(
         return factor, index * buckets + dealt.bucket_of[:-1]
 
     size = jnp.asarray(passes**-0.5, dtype_of(residuals))
-    heads = devices.replicate(_coins(key, (passes, plan.residuals)))
+    heads = devices.replicate(_random_bits(key, passes, 0, plan.residuals) >> 31 == 1)
+    turns = devices.replicate(_random_bits(key, passes, plan.residuals, rounds.count))
     signs = jnp.where(heads, size, -size)
     signs = devices.replicate(signs if root is None else jax.vmap(root)(signs))
     factor = devices.split(jnp.zeros((rank, plan.unknowns), dtype_of(unknowns)), 1)
     indices = jnp.arange(passes, dtype=jnp.int32)
-    factor, bucket_of = jax.lax.scan(add_pass, factor, (indices, signs))
+    factor, bucket_of = jax.lax.scan(add_pass, factor, (indices, signs, turns))
     return RowSketch(factor, unknowns, signs, bucket_of, plan.kind())
 
 
@@ -195,7 +197,7 @@ def diagonal_by_rows(
         plan.program.input_structure(),
         place_in_group(plan.point_of[:-1]),
     )
-    dealt = deal(plan, plan.points)
+    dealt = Rounds(plan, plan.points).fixed
 
     def add_pass(index: Array, total: Float[Array, " n"]) -> Float[Array, " n"]:
         # With one residual of one point in each bucket, the rows are those of J.

@@ -31,7 +31,7 @@ class Value:
 
     def __init__(self, like: Any, constant: Array | None = None):
         self.shape: tuple[int, ...] = tuple(getattr(like, "shape", ()))
-        self.dtype = getattr(like, "dtype", None)
+        self.dtype: Any = getattr(like, "dtype", None)
         self.size = math.prod(self.shape)
         self.constant, self.is_zero = constant, False
 
@@ -151,7 +151,8 @@ def record(
             if not isinstance(atom, core.Literal):
                 return values[atom]
             value = Value(atom.aval, atom.val)
-            value.is_zero = not np.any(np.asarray(atom.val))
+            is_number = not value.shape and jnp.issubdtype(value.dtype, jnp.number)
+            value.is_zero = is_number and not np.asarray(atom.val)
             return value
 
         for eqn in jaxpr.eqns:

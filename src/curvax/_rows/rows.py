@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,23 @@ class _Outer(NamedTuple):
 
     left: Float[Array, "batch inner rows"]
     right: Float[Array, "batch inner columns"]
+    # These two are those of the user's product, which this is a part of.
+    precision: Any
+    preferred_element_type: Any
+
+    def multiplied(self) -> Float[Array, "batch rows columns"]:
+        return jax.lax.dot_general(
+            self.left,
+            self.right,
+            (((1,), (1,)), ((0,), (0,))),
+            self.precision,
+            self.preferred_element_type,
+        )
+
+    def signature(self) -> tuple:
+        """What two of these must share to be added as one product."""
+        sides = ((len(x), x.shape[2], x.dtype) for x in (self.left, self.right))
+        return *sides, self.precision, self.preferred_element_type
 
 
 class _Operand:
@@ -49,29 +66,39 @@ def _by_point(op: Operation, sum_: Contraction, arrays: list[Array]) -> list[Arr
         groups = [[inner.pop(pair)], list(batch[i]), inner, free]
         shape = [math.prod(array.shape[axis] for axis in group) for group in groups]
         array = array.transpose([axis for group in groups for axis in group])
-        arranged.append(array.reshape(shape).astype(op.outputs[0].dtype))
+        arranged.append(array.reshape(shape))
     return arranged
 
 
-def _contract(operands: list[_Operand], places: Int[Array, " width"]) -> Array | _Outer:
+def _contract(
+    op: Operation, operands: list[_Operand], places: Int[Array, " width"]
+) -> Array | _Outer:
     taken = [operand.take(places) for operand in operands]
     if len(taken) == 1:
         return jnp.sum(taken[0], axis=0)
-    return _Outer(
-        *(jnp.moveaxis(x, 0, 1).reshape(x.shape[1], -1, x.shape[3]) for x in taken)
+    left, right = (
+        jnp.moveaxis(x, 0, 1).reshape(x.shape[1], -1, x.shape[3]) for x in taken
     )
+    settings = op.params["precision"], op.params["preferred_element_type"]
+    return _Outer(left, right, *settings)
 
 
 def _combine(op: Operation, inputs: list) -> _Outer | None:
     """The result of `op` on unmultiplied products, if that can stay unmultiplied."""
     if not all(isinstance(x, _Outer) for x in inputs):
         return None
-    sizes = {(len(left), left.shape[2], right.shape[2]) for left, right in inputs}
-    if op.name == "add_any" and len(sizes) == 1:
-        return _Outer(*(jnp.concatenate(x, axis=1) for x in zip(*inputs, strict=True)))
+    first = inputs[0]
+    if op.name == "add_any" and len({x.signature() for x in inputs}) == 1:
+        return first._replace(
+            left=jnp.concatenate([x.left for x in inputs], axis=1),
+            right=jnp.concatenate([x.right for x in inputs], axis=1),
+        )
+    left, right, precision, _ = first
     swaps = op.name == "transpose" and tuple(op.params["permutation"]) == (1, 0)
-    if swaps and sizes == {(1, *op.inputs[0].shape)}:
-        return _Outer(*reversed(inputs[0]))
+    if swaps and (len(left), left.shape[2], right.shape[2]) == (1, *op.inputs[0].shape):
+        # A precision is one algorithm, or a setting for each side.
+        precision = precision[::-1] if isinstance(precision, tuple) else precision
+        return first._replace(left=right, right=left, precision=precision)
     return None
 
 
@@ -107,13 +134,13 @@ def row_function(
                 mine = bucket_of[plan.labels[value]] == bucket
                 return jnp.where(mine, shared[value], jnp.zeros((), value.dtype))
             if isinstance(x := own[value], _Outer):
-                x = own[value] = (x.left.mT @ x.right).reshape(value.shape)
+                x = own[value] = x.multiplied().reshape(value.shape)
             return x
 
         for op, contraction in plan.repeated:
             if contraction is not None:
                 mine = places[contraction.labels.tobytes()]
-                outputs = [_contract(summed[op.outputs[0]], mine)]
+                outputs = [_contract(op, summed[op.outputs[0]], mine)]
             elif outer := _combine(op, [own.get(value) for value in op.inputs]):
                 outputs = [outer]
             else:
