@@ -128,3 +128,26 @@ def test_bad_input_names_the_cause():
         solve(diagonal(np.ones(2)), np.ones(2), options=options)
     with pytest.raises(ValueError, match="max_steps"):
         cx.PCG(max_steps=0)
+
+
+@pytest.mark.parametrize("solver", [cx.PCG(atol=1e-8), lx.Normal(cx.PCG(atol=1e-8))])
+def test_atol_does_not_swallow_a_small_derivative(solver):
+    values = jnp.linspace(1.0, 3, 30)
+
+    @jax.jit
+    def derivatives(direction):
+        def solution(b):
+            return solve(diagonal(values), b, solver).value
+
+        forward = jax.jvp(solution, (values,), (direction,))[1]
+        return forward, jax.vjp(solution, values)[1](direction)[0]
+
+    for size in 1e-7, 1e-9, 1e-10, 1e-200:
+        for found in derivatives(np.full(30, size)):
+            assert_allclose(found, size / values, rtol=1e-4)
+
+
+def test_atol_counts_in_full_at_the_cap():
+    values, b = np.linspace(1, 3, 30), np.ones(30)
+    solution = solve(diagonal(values), b, cx.PCG(rtol=0, atol=1e-2, max_steps=8))
+    assert 1e-6 < np.linalg.norm(values * solution.value - b) < 1e-2

@@ -1,44 +1,69 @@
 """The linear solver for differentiating a minimum."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._checks import check_real_operator, check_shapes, check_tolerances
-from .._trees import binary_scale, flat_mv, norm, ravel, unravel
-from .._workarounds import eigh
-from .minres import Vector, minimum_residual
-from .pcg import AbstractCGSolver
+from .._chunks import Chunk, over_chunks
+from .._trees import binary_scale, detached, flat_mv, ravel, unravel
+from .._workarounds import dot, eigh, qr
+from .minres import Outcome, Residual, Scalar, minimum_residual
+from .pcg import AbstractCGSolver, Product, Vector
+from .symmetry import allowed_asymmetry, seems_symmetric
 
 # Up to this many unknowns, forming the matrix takes fewer products than iterating.
 _MAX_DENSE = 256
 _PRODUCTS_AT_ONCE = 8
 # Each sweep halves the logarithm of the ratio between any two unknowns' units.
 _SWEEPS = 8
+# The steps that MINRES gets in the user's units, before the unknowns are scaled.
+_UNSCALED_STEPS = 2000
 
-Operator = lx.AbstractLinearOperator
-Product = Callable[[Vector], Vector]
+
+class _State(eqx.Module):
+    operator: lx.AbstractLinearOperator
+    # lineax's derivative of a pseudoinverse has two terms for the null space, and for
+    # those alone it asks for the transpose of the conjugate. See `compute`.
+    conjugated: bool = eqx.field(static=True, default=False)
+    for_null_space: bool = eqx.field(static=True, default=False)
 
 
-class HessianSolver(AbstractCGSolver[Operator]):
+class _Answer(NamedTuple):
+    outcome: Outcome
+    symmetric: Bool[Array, ""]
+    comparable: Bool[Array, ""]  # Whether the unknowns' units were, as given.
+
+
+class HessianSolver(AbstractCGSolver[_State]):
     """Solve with a symmetric operator that may be singular, indefinite or badly scaled.
 
     It is made for `optimistix.ImplicitAdjoint(linear_solver=HessianSolver())`, and
-    asks for no tag. The unknowns are scaled to equal curvature, and the answer is a
-    least-squares solution in those units. Up to 256 unknowns it forms the matrix.
-    Above, it holds O(n) numbers: the scaling costs 64 products, and MINRES one a step.
+    asks for no tag. Up to 256 unknowns it forms the matrix. Above, it holds O(n)
+    numbers: measuring the unknowns' units costs 64 products, and MINRES one a step.
+
+    The answer is the pseudoinverse's: the shortest x of least ‖b − Ax‖. Where the
+    units are too far apart for that to be computed, lengths are measured with the
+    unknowns scaled to equal curvature. That is so past a ratio of eps^(−⅓) for the
+    matrix. For MINRES it is so past eps^(−⅙), or after 2,000 steps without scaling.
+
+    A solve succeeds when r = b − Ax, computed afresh, has ‖r‖ ≤ rtol·‖b‖. For a b
+    outside the range it needs ‖Ar‖ ≤ 10√eps·‖A‖‖b‖. Both allow for rounding in Ax.
 
     **Arguments:**
 
-    - `rtol`: the relative residual at which MINRES stops. The default is eps^⅔.
-    - `max_steps`: its step cap. The default is 10n, and at least 2,000.
+    - `rtol`: that tolerance. The default is eps^⅔.
+    - `max_steps`: the step cap of MINRES, without scaling and again with it. The
+        default is 10n, and at least 2,000.
     - `truncate`: whether to return the iterate at the cap as a success.
 
-    **Statistics:** `"num_steps"`.
+    **Statistics:** `"num_steps"` and `"converged"`.
     """
 
     rtol: float | None = None
@@ -46,83 +71,151 @@ class HessianSolver(AbstractCGSolver[Operator]):
     truncate: bool = False
 
     def __check_init__(self) -> None:
-        check_tolerances(rtol=self.rtol or 0)
+        check_tolerances(rtol=0 if self.rtol is None else self.rtol)
 
-    def init(self, operator: Operator, options: dict[str, Any]) -> Operator:
+    def init(
+        self, operator: lx.AbstractLinearOperator, options: dict[str, Any]
+    ) -> _State:
         check_real_operator(operator, "operator")
         check_shapes(
             operator.out_structure(), operator.in_structure(), "the operator's output"
         )
-        return lx.linearise(operator)
+        return _State(lx.linearise(detached(operator)))
 
     def compute(
-        self, state: Operator, vector: PyTree[Array], options: dict[str, Any]
+        self, state: _State, vector: PyTree[Array], options: dict[str, Any]
     ) -> tuple[PyTree[Array], lx.RESULTS, dict[str, Any]]:
-        mv, b = flat_mv(state), ravel(vector)
+        mv, b = flat_mv(state.operator), ravel(vector)
+        eps = float(jnp.finfo(b.dtype).eps)
+        rtol = eps ** (2 / 3) if self.rtol is None else self.rtol
         if b.size <= _MAX_DENSE:
-            x, symmetric = _solve_dense(mv, b)
-            steps, converged = jnp.int32(0), jnp.array(True)
+            answer = _by_eigenvalues(mv, b, rtol)
         else:
-            scale, eps = _equilibrate(mv, b), float(jnp.finfo(b.dtype).eps)
-            unit = binary_scale(scale * b)
-
-            def scaled(v: Vector) -> Vector:
-                return scale * mv(scale * v)
-
-            x, steps, converged = minimum_residual(
-                scaled,
-                scale * b / unit,
-                eps ** (2 / 3) if self.rtol is None else self.rtol,
-                self._step_cap(b.size),
-            )
-            x, symmetric = scale * (x * unit), _is_symmetric(scaled, b)
+            answer = _by_minres(mv, b, rtol, self._step_cap(b.size))
+        x, steps, converged, stalled = answer.outcome
         # A zero cotangent must pass through whatever the operator holds.
         idle = jnp.all(b == 0)
+        if state.for_null_space:
+            # These terms multiply rounding errors by the square of the units' ratio.
+            # They vanish for a regular matrix, and do not hold for a scaled solve.
+            idle |= ~answer.comparable
+        finite = jnp.all(jnp.isfinite(b))
+        converged = idle | (converged & answer.symmetric & finite)
         result = self._result(
-            finite=jnp.all(jnp.isfinite(b)),
-            converged=idle | (converged & symmetric),
-            stalled=False,
-            broke_down=~symmetric,
+            finite=finite,
+            converged=converged,
+            stalled=stalled,
+            broke_down=~answer.symmetric,
         )
-        x = jnp.where(idle, 0, x)
-        return unravel(state.in_structure(), x), result, {"num_steps": steps}
+        x = unravel(state.operator.in_structure(), jnp.where(idle, 0, x))
+        return x, result, {"num_steps": steps, "converged": converged}
+
+    def conj(
+        self, state: _State, options: dict[str, Any]
+    ) -> tuple[_State, dict[str, Any]]:
+        return dataclasses.replace(state, conjugated=True), options
 
     def transpose(
-        self, state: Operator, options: dict[str, Any]
-    ) -> tuple[Operator, dict[str, Any]]:
-        return state, options
+        self, state: _State, options: dict[str, Any]
+    ) -> tuple[_State, dict[str, Any]]:
+        return dataclasses.replace(state, for_null_space=state.conjugated), options
+
+    def assume_full_rank(self) -> bool:
+        return False
 
 
-def _is_symmetric(mv: Product, like: Vector) -> Bool[Array, ""]:
-    """Whether uᵀAv = vᵀAu for two random vectors."""
-    probes = jax.random.normal(jax.random.key(0), (2, like.size), like.dtype)
-    images = jax.vmap(mv)(probes)
-    skew = probes[0] @ images[1] - probes[1] @ images[0]
-    return jnp.abs(skew) <= jnp.finfo(like.dtype).eps ** (1 / 3) * norm(images.ravel())
+def _by_eigenvalues(mv: Product, b: Vector, rtol: float) -> _Answer:
+    """The eigenvalues of DAD decide the rank, and A's null space is projected out."""
+    n, eps = b.size, float(jnp.finfo(b.dtype).eps)
 
+    def write(matrix: Array, chunk: Chunk) -> Array:
+        units = jax.nn.one_hot(chunk.indices, n, dtype=b.dtype)
+        return chunk.into(matrix, jax.vmap(mv)(units))
 
-def _solve_dense(mv: Product, b: Vector) -> tuple[Vector, Bool[Array, ""]]:
-    """The solution by eigenvalues, and whether the matrix is symmetric."""
-    identity, eps = jnp.eye(b.size, dtype=b.dtype), jnp.finfo(b.dtype).eps
-    matrix = jax.lax.map(mv, identity, batch_size=min(b.size, _PRODUCTS_AT_ONCE))
-    diagonal = jnp.abs(jnp.diag(matrix))
-    scale = jnp.where(diagonal > 0, diagonal, 1) ** -0.5
-    matrix = scale[:, None] * matrix * scale[None]
-    values, vectors = eigh(matrix)
+    def scaled(scale: Vector) -> Float[Array, "n n"]:
+        return scale[:, None] * matrix * scale[None]
+
+    matrix = over_chunks(write, jnp.zeros((n, n), b.dtype), n, _PRODUCTS_AT_ONCE)
+    scale, spread = _equilibrate(
+        lambda scale, _: jnp.max(jnp.abs(scaled(scale)), axis=1),
+        jnp.ones_like(b),
+    )
+    values, vectors = eigh(scaled(scale))
     largest = jnp.max(jnp.abs(values))
+    skew = jnp.max(jnp.abs(scaled(scale) - scaled(scale).T))
     null = jnp.abs(values) <= 4 * eps * largest
-    x = vectors @ jnp.where(null, 0, (scale * b) @ vectors / values)
-    return scale * x, jnp.max(jnp.abs(matrix - matrix.T)) <= eps ** (1 / 3) * largest
+    comparable = spread <= jnp.where(jnp.any(null), eps ** (-1 / 3), eps ** (-1 / 6))
+
+    # Householder's QR is accurate row by row if the large rows come first.
+    rows, columns = jnp.argsort(-scale), jnp.argsort(~null)
+    basis = qr((scale[:, None] * vectors)[rows][:, columns])[0][jnp.argsort(rows)]
+    basis = jnp.where((null[columns] & comparable)[None], basis, 0)
+
+    def project(v: Vector) -> Vector:
+        return v - dot(basis, dot(v, basis))
+
+    weights = dot(scale * project(b), vectors)
+    x = project(scale * dot(vectors, jnp.where(null, 0, weights / values)))
+
+    units = jnp.where(comparable, jnp.min(scale), scale)
+    system, size = scaled(units), binary_scale(units * b)
+    residual = Residual.of(
+        lambda v: dot(v, system),
+        units * b / size,
+        x / units / size,
+        jnp.linalg.norm(system),
+    )
+    converged = residual.is_small(rtol) | (jnp.any(null) & residual.is_least())
+    outcome = Outcome(x, jnp.int32(0), converged, ~converged)
+    return _Answer(outcome, skew <= allowed_asymmetry(largest, eps), comparable)
 
 
-def _equilibrate(mv: Product, like: Vector) -> Vector:
-    """A D that gives the rows of DAD norms near one: Ruiz's method on random signs."""
+def _by_minres(mv: Product, b: Vector, rtol: float, max_steps: int) -> _Answer:
+    """MINRES finds the shortest solution in its units, so the user's come first."""
 
-    def sweep(scale: Vector, key: Array) -> tuple[Vector, None]:
-        signs = jax.random.rademacher(key, (_PRODUCTS_AT_ONCE, like.size), like.dtype)
-        images = jax.vmap(lambda v: scale * mv(scale * v))(signs)
-        rows = jnp.mean(jnp.abs(images), axis=0)
-        return scale * jnp.where(rows > 0, rows, 1) ** -0.5, None
+    def scaled(scale: Vector) -> Product:
+        return lambda v: scale * mv(scale * v)
 
-    keys = jax.random.split(jax.random.key(0), _SWEEPS)
-    return jax.lax.scan(sweep, jnp.ones_like(like), keys)[0]
+    def row_norms(scale: Vector, sweep: Array) -> Vector:
+        key = jax.random.fold_in(jax.random.key(0), sweep)
+        signs = jax.random.rademacher(key, (_PRODUCTS_AT_ONCE, b.size), b.dtype)
+        return jnp.mean(jnp.abs(jax.vmap(scaled(scale))(signs)), axis=0)
+
+    scale, spread = _equilibrate(row_norms, jnp.ones_like(b))
+    comparable = spread <= float(jnp.finfo(b.dtype).eps) ** (-1 / 6)
+
+    def attempt(carry: tuple[Array, Outcome]) -> tuple[Array, Outcome]:
+        unscaled, before = carry[0] == 0, carry[1]
+        units = jnp.where(unscaled, jnp.min(scale), scale)
+        size = binary_scale(units * b)
+        outcome = minimum_residual(
+            scaled(units),
+            units * b / size,
+            rtol / jnp.where(unscaled, spread, 1),  # Then it holds in either units.
+            jnp.where(unscaled, min(max_steps, _UNSCALED_STEPS), max_steps),
+        )
+        x, steps = units * (size * outcome.x), before.steps + outcome.steps
+        return carry[0] + 1, outcome._replace(x=x, steps=steps)
+
+    no = jnp.array(False)
+    _, outcome = jax.lax.while_loop(
+        lambda carry: (carry[0] < 2) & ~carry[1].converged,
+        attempt,
+        ((~comparable).astype(jnp.int32), Outcome(0 * b, jnp.int32(0), no, no)),
+    )
+    return _Answer(outcome, seems_symmetric(scaled(scale), b), comparable)
+
+
+def _equilibrate(
+    row_norms: Callable[[Vector, Int[Array, ""]], Vector], start: Vector
+) -> tuple[Vector, Scalar]:
+    """A D that gives the rows of DAD norms near one, by Ruiz's method, and max/min."""
+
+    def sweep(number: Array, carry: tuple[Vector, Array]) -> tuple[Vector, Array]:
+        rows = row_norms(carry[0], number)
+        return carry[0] * jnp.where(rows > 0, rows, 1) ** -0.5, rows > 0
+
+    scale, used = jax.lax.fori_loop(0, _SWEEPS, sweep, (start, start > 0))
+    # A row of zeros has no unit, so it takes another's.
+    scale = jnp.where(used, scale, scale[jnp.argmax(used)])
+    return scale, jnp.max(scale) / jnp.min(scale)

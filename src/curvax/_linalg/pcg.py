@@ -10,9 +10,11 @@ import lineax as lx
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from .._checks import check_count, check_real_operator, check_shapes, check_tolerances
-from .._trees import binary_scale, flat_mv, ravel, unravel
+from .._trees import binary_scale, detached, flat_mv, ravel, unravel
+from .._workarounds import dot
 
 Vector = Float[Array, " n"]
+Product = Callable[[Vector], Vector]
 State = TypeVar("State")
 
 
@@ -34,8 +36,8 @@ class Run(NamedTuple):
 
 
 def conjugate_gradients(
-    mv: Callable[[Vector], Vector],
-    precondition: Callable[[Vector], Vector],
+    mv: Product,
+    precondition: Product,
     b: Vector,
     max_steps: ArrayLike,
     converged: Callable[[Run], Bool[Array, ""]],
@@ -48,10 +50,10 @@ def conjugate_gradients(
 
     def step(run: Run) -> Run:
         z = precondition(run.residual)
-        energy = run.residual @ z
+        energy = dot(run.residual, z)
         direction = z + jnp.where(run.steps > 0, energy / run.energy, 0) * run.direction
         image = mv(direction)
-        curvature = direction @ image
+        curvature = dot(direction, image)
         length = energy / curvature
         sound = (curvature > 0) & (energy > 0) & jnp.isfinite(length)
         return Run(
@@ -80,7 +82,8 @@ class AbstractCGSolver(lx.AbstractLinearSolver[State]):
             check_count(self.max_steps, "max_steps")
 
     def _step_cap(self, unknowns: int) -> int:
-        return self.max_steps or min(max(10 * unknowns, 2000), 2**30)
+        default = min(max(10 * unknowns, 2000), 2**30)
+        return default if self.max_steps is None else self.max_steps
 
     def _result(
         self,
@@ -128,6 +131,10 @@ class PCG(AbstractCGSolver[_State]):
     If rounding bars that, it succeeds when a restart no longer halves the residual
     and that is below √eps·‖b‖. It costs one product a step and one for each check.
 
+    lineax solves for a derivative with the same settings, and a tangent may be far
+    smaller than `atol`. So `atol` ends the iteration only below eps^⅔·‖b‖. It counts
+    in full for a solve that rounding or the cap has stopped short of that.
+
     **Arguments:**
 
     - `rtol`, `atol`: the tolerances.
@@ -162,7 +169,7 @@ class PCG(AbstractCGSolver[_State]):
                 "in `lineax.TaggedLinearOperator(operator, "
                 "lineax.positive_semidefinite_tag)`."
             )
-        return _State(lx.linearise(operator))
+        return _State(lx.linearise(detached(operator)))
 
     def compute(
         self, state: _State, vector: PyTree[Array], options: dict[str, Any]
@@ -173,12 +180,13 @@ class PCG(AbstractCGSolver[_State]):
         scale = binary_scale(ravel(vector))
         b = ravel(vector) / scale
         size, eps = jnp.linalg.norm(b), jnp.finfo(b.dtype).eps
-        atol = 0.0 if state.transposed else self.atol
-        tolerance = jnp.maximum(atol / scale + self.rtol * size, eps * size)
+        atol = (0.0 if state.transposed else self.atol) / scale
+        goal = jnp.minimum(atol, eps ** (2 / 3) * size) + self.rtol * size
+        goal = jnp.maximum(goal, eps * size)
         max_steps = self._step_cap(b.size)
 
         def small(residual: Vector) -> Bool[Array, ""]:
-            return jnp.linalg.norm(residual) <= tolerance
+            return jnp.linalg.norm(residual) <= goal
 
         def unfinished(now: _Progress) -> Bool[Array, ""]:
             stuck = now.broke_down | now.stalled
@@ -206,12 +214,12 @@ class PCG(AbstractCGSolver[_State]):
 
         no, zero = jnp.array(False), jnp.int32(0)
         start = _Progress(jnp.zeros_like(b), b, zero, zero, no, no)
-        if "y0" in options:
+        if options.get("y0") is not None:
             check_shapes(options["y0"], structure, '`options["y0"]`')
             x = ravel(options["y0"]).astype(b.dtype) / scale
             residual = b - mv(x)
             # A guess whose energy is above that of zero is no help.
-            helps = x @ (b + residual) > 0
+            helps = dot(x, b + residual) > 0
             start = start._replace(
                 x=jnp.where(helps, x, 0),
                 residual=jnp.where(helps, residual, b),
@@ -219,8 +227,10 @@ class PCG(AbstractCGSolver[_State]):
             )
         end = jax.lax.while_loop(unfinished, restart, start)
 
-        relative = jnp.linalg.norm(end.residual) / jnp.where(size == 0, 1, size)
+        left = jnp.linalg.norm(end.residual)
+        relative = left / jnp.where(size == 0, 1, size)
         converged = small(end.residual) | (end.stalled & (relative <= eps**0.5))
+        converged |= ~end.broke_down & (left <= atol + self.rtol * size)
         result = self._result(
             finite=jnp.isfinite(size),
             converged=converged,
@@ -243,9 +253,7 @@ class PCG(AbstractCGSolver[_State]):
         return _State(state.operator, transposed=True), kept
 
 
-def _preconditioner(
-    state: _State, options: dict[str, Any]
-) -> Callable[[Vector], Vector]:
+def _preconditioner(state: _State, options: dict[str, Any]) -> Product:
     structure = state.operator.in_structure()
     inverse = options.get("preconditioner")
     if inverse is None:
