@@ -17,9 +17,11 @@ from ..._checks import (
     check_tolerances,
     real_arrays,
 )
-from ..._trees import detached, dtype_of, flat_mv, norm, precision, ravel, unravel
+from ..._trees import detached, dtype_of, norm, precision, ravel, unravel
+from ..._workarounds import dot
+from ..symmetry import allowed_asymmetry
+from .dense import Spectrum
 from .derivative import with_derivatives
-from .ritz import leading_eigh
 
 # The memory of an m × m eigensolve, in units of m².
 EIGH_COPIES = 4
@@ -71,7 +73,7 @@ class Tolerance(NamedTuple):
 
     def broken(self, pairs: Pairs) -> Bool[Array, ""]:
         """Whether the products were not finite, or too unsymmetric for rounding."""
-        sound = pairs.asymmetry <= self.eps ** (1 / 3) * pairs.scale
+        sound = pairs.asymmetry <= allowed_asymmetry(pairs.scale, self.eps)
         return ~(sound & (pairs.scale < math.inf))
 
 
@@ -217,7 +219,8 @@ def _solution(
 
     # Signs are fixed against an irregular vector, so that they do not follow the key.
     irregular = jnp.sin(1 + jnp.arange(operator.in_size(), dtype=pairs.rows.dtype) ** 2)
-    rows = jnp.where((pairs.rows @ irregular < 0)[:, None], -pairs.rows, pairs.rows)
+    flipped = dot(pairs.rows, irregular) < 0
+    rows = jnp.where(flipped[:, None], -pairs.rows, pairs.rows)
     # Eigenvalues closer than this cannot be told apart.
     blur = pairs.residual_norms + 8 * tolerance.eps * pairs.scale
     values, rows = with_derivatives(operator, pairs.values, rows, blur)
@@ -229,17 +232,14 @@ def _solution(
 @eqx.filter_jit
 def _dense(operator: lx.AbstractLinearOperator, k: int) -> Pairs:
     """The answer for an operator that is no larger than the basis would be."""
-    n = operator.in_size()
-    identity = jnp.eye(n, dtype=dtype_of(operator.in_structure()))
-    matrix = jax.lax.map(flat_mv(operator), identity)
-    values, rows = leading_eigh(matrix / 2 + matrix.T / 2, n)
-    residuals = rows[:k] @ matrix - values[:k, None] * rows[:k]
+    matrix, values, rows, asymmetry, _ = Spectrum.of(operator)
+    residuals = dot(rows[:k], matrix) - values[:k, None] * rows[:k]
     return Pairs(
         values[:k],
         rows[:k],
         jax.vmap(norm)(residuals),
-        jnp.int32(n),
+        jnp.int32(len(matrix)),
         jnp.max(jnp.abs(values)),
-        jnp.max(jnp.abs(matrix - matrix.T)),
+        asymmetry,
         jnp.array(True),
     )

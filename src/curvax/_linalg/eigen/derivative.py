@@ -7,6 +7,7 @@ import lineax as lx
 from jaxtyping import Array, Float, PyTree
 
 from ..._trees import binary_scale, flat_mv
+from ..._workarounds import dot
 from ..pcg import conjugate_gradients
 from .recurrence import Product
 
@@ -47,27 +48,32 @@ def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     values, rows = with_derivatives(*primals)
 
     changes = jax.lax.map(lambda row: product_tangent(operator, tangents[0], row), rows)
-    inside = changes @ rows.T
+    inside = dot(changes, rows.T)
     gaps = values[:, None] - values[None, :]
     apart = jnp.abs(gaps) > blur[:, None] + blur[None, :]
-    row_tangents = (inside * jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0)) @ rows
+    row_tangents = dot(
+        inside * jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0), rows
+    )
+
+    def within(v: Array) -> Array:
+        return dot(dot(v, rows.T), rows)
 
     def outside(pair: tuple[Array, Array]) -> Array:
         value, vector = pair
         scale = binary_scale(jnp.stack([value, blur[0]]))
 
         def shifted(v: Array) -> Array:
-            along = rows @ v @ rows
+            along = within(v)
             image = (value * (v - along) - flat_mv(operator)(v - along)) / scale
-            return image - rows @ image @ rows + along
+            return image - within(image) + along
 
         return jax.lax.custom_linear_solve(
             shifted, vector / scale, _solve, symmetric=True
         )
 
     if len(rows) < rows.shape[1]:
-        beyond = jax.lax.map(outside, (values, changes - inside @ rows))
-        row_tangents += beyond - beyond @ rows.T @ rows
+        beyond = jax.lax.map(outside, (values, changes - dot(inside, rows)))
+        row_tangents += beyond - within(beyond)
     return (values, rows), (jnp.diagonal(inside), row_tangents)
 
 

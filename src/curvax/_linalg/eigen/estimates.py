@@ -1,19 +1,30 @@
-"""Randomised estimates of a symmetric operator's spectral sums, with their errors."""
+"""Estimates of a symmetric operator's spectral sums, with their errors.
+
+They are randomised, unless the matrix itself takes no more products than the samples.
+"""
 
 import math
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from ..._checks import check_count, check_fits, checked_damping, error_if, real_arrays
 from ..._trees import dtype_of, flat_mv, precision, unravel
+from ..._workarounds import dot
+from ..symmetry import allowed_asymmetry
 from .base import EIGH_COPIES, checked_symmetric
-from .quadrature import Function, Probes, lanczos_runs, mean_and_error, trace_of
+from .dense import Spectrum, asymmetry_of, columns_of
+from .quadrature import Function, Probes, Runs, lanczos_runs, mean_and_error
 
 _KEY_ENTRIES = 4  # A probe's two keys.
+# Past this size a dense eigensolve takes seconds, whatever products it saves.
+_MAX_DENSE = 2048
+
+T = TypeVar("T")
 
 
 class Estimate(eqx.Module):
@@ -52,10 +63,11 @@ def estimate_trace(
 
     A Lanczos run of `num_steps` finds the part of A that dominates, whose trace is
     exact. The rest is the mean of zᵀAz over `num_probes` vectors of random signs.
+    An operator of no greater size n gets the exact answer, from n products.
     """
     operator, probes = _checked(operator, key, num_probes, num_steps)
     _check_room(operator, probes, 2)
-    return _entries(operator, probes, summed=True)
+    return _if_symmetric(*_entries(operator, probes, summed=True))
 
 
 def estimate_diagonal(
@@ -68,7 +80,7 @@ def estimate_diagonal(
     """The diagonal of A as the operator's pytree, in the way of `estimate_trace`."""
     operator, probes = _checked(operator, key, num_probes, num_steps)
     _check_room(operator, probes, 2 * operator.in_size())
-    return _entries(operator, probes, summed=False)
+    return _if_symmetric(*_entries(operator, probes, summed=False))
 
 
 def estimate_logdet(
@@ -83,6 +95,7 @@ def estimate_logdet(
 
     It costs (`num_probes` + 1)·`num_steps` products. `damping` may be an array, whose
     entries share them. If more probes do not lower the error, take more steps.
+    An operator of no greater size n, up to 2,048, gets the exact answer from n.
     """
     return _damped(_log, damping, *_checked(operator, key, num_probes, num_steps))
 
@@ -100,9 +113,10 @@ def estimate_effective_dimension(
     The operator, the cost and `damping` are as for `estimate_logdet`.
     """
     operator, probes = _checked(operator, key, num_probes, num_steps)
+    damping = jnp.asarray(damping, dtype_of(operator.in_structure()))
     damping = error_if(
         damping,
-        jnp.any(jnp.asarray(damping) == 0),
+        jnp.any(damping == 0),
         "With no damping, rounding decides the effective dimension. Pass a `damping` "
         "> 0.",
     )
@@ -122,7 +136,7 @@ def estimate_density(
 
     `width` is the Gaussians' standard deviation. The default is 1.5/`num_steps` of the
     spectrum's range, about the finest that the quadrature resolves. The default
-    `points` cover the spectrum. It costs (`num_probes` + 1)·`num_steps` products.
+    `points` cover the spectrum. The cost is as for `estimate_logdet`.
     """
     operator, probes = _checked(operator, key, num_probes, num_steps)
     dtype = dtype_of(operator.in_structure())
@@ -134,7 +148,7 @@ def estimate_density(
         spread = error_if(spread, spread == 0, "`width` is 0. Pass a number > 0.")
     count = _default_points(probes) if grid is None else grid.size
     _check_room(operator, probes, _quadrature_entries(probes, count))
-    return _density(operator, probes, grid, spread)
+    return _if_symmetric(*_density(operator, probes, grid, spread))
 
 
 def _checked(
@@ -171,27 +185,66 @@ def _default_points(probes: Probes) -> int:
     return max(256, 4 * probes.steps)
 
 
+def _is_small(operator: lx.AbstractLinearOperator, products: int) -> bool:
+    return operator.in_size() <= min(products, _MAX_DENSE)
+
+
+def _is_skew(
+    operator: lx.AbstractLinearOperator, asymmetry: Array, entries: Array
+) -> Bool[Array, ""]:
+    """Whether `asymmetry` is more than rounding beside the largest of `entries`."""
+    eps = precision(operator.in_structure())
+    return asymmetry > allowed_asymmetry(jnp.max(jnp.abs(entries)), eps)
+
+
+def _if_symmetric(estimate: T, skew: Bool[Array, ""]) -> T:
+    return error_if(
+        estimate,
+        skew,
+        "The operator is tagged symmetric, but its products show that it is not. For "
+        "its symmetric part, form `(A + A.T) / 2` from the untagged A, and tag that.",
+    )
+
+
 @eqx.filter_jit
 def _entries(
     operator: lx.AbstractLinearOperator, probes: Probes, summed: bool
-) -> Estimate:
-    values, rows = probes.pilot(operator)
-    # Signs see a multiple of the identity exactly, so only the excess is worth taking.
-    heights = values - values[len(values) // 2]
-    known = heights @ rows**2
+) -> tuple[Estimate, Bool[Array, ""]]:
+    products, eps = probes.steps + probes.count, precision(operator.in_structure())
+    if _is_small(operator, products):
+        matrix, products = columns_of(operator), operator.in_size()
+        skew = _is_skew(operator, asymmetry_of(matrix), matrix)
+        value = jnp.trace(matrix) if summed else jnp.diagonal(matrix)
+        error = eps * jnp.trace(jnp.abs(matrix)) if summed else jnp.zeros_like(value)
+    else:
+        values, rows, asymmetry = probes.pilot(operator)
+        skew = _is_skew(operator, asymmetry, values)
+        # Signs see a multiple of the identity exactly, so only the excess is taken.
+        heights = values - values[len(values) // 2]
+        known = dot(heights, rows**2)
 
-    def sample(probe: Array, _: PRNGKeyArray) -> tuple[Array, Array]:
-        plain = probe * flat_mv(operator)(probe)
-        controlled = plain - probe * (heights * (rows @ probe) @ rows) + known
-        return (plain.sum(), controlled.sum()) if summed else (plain, controlled)
+        def sample(probe: Array, _: PRNGKeyArray) -> tuple[Array, Array]:
+            plain = probe * flat_mv(operator)(probe)
+            controlled = plain - probe * dot(heights * dot(rows, probe), rows) + known
+            return (plain.sum(), controlled.sum()) if summed else (plain, controlled)
 
-    value, error = mean_and_error(*probes.map(operator, sample), together=True)
-    error += (
-        4 * precision(operator.in_structure()) * jnp.abs(jax.lax.stop_gradient(value))
-    )
+        value, error = mean_and_error(*probes.map(operator, sample), together=True)
+    error = jax.lax.stop_gradient(error + 4 * eps * jnp.abs(value))
     if not summed:
         value, error = (unravel(operator.in_structure(), x) for x in (value, error))
-    return Estimate(value, error, probes.steps + probes.count)
+    return Estimate(value, error, products), skew
+
+
+def _spectrum(
+    operator: lx.AbstractLinearOperator, probes: Probes, positive: bool
+) -> tuple[Spectrum | Runs, int, Bool[Array, ""]]:
+    """The spectrum or samples of it, the products made, and whether A is skew."""
+    products = (probes.count + 1) * probes.steps
+    if _is_small(operator, products):
+        spectrum, products = Spectrum.of(operator), operator.in_size()
+    else:
+        spectrum = lanczos_runs(operator, probes, positive)
+    return spectrum, products, _is_skew(operator, spectrum.asymmetry, spectrum.nodes)
 
 
 def _log(value: Array, damping: Array) -> Array:
@@ -217,10 +270,10 @@ def _damped(
         ~jnp.all((damping >= 0) & jnp.isfinite(damping)),
         "`damping` is negative or not finite. Pass numbers ≥ 0.",
     )
-    estimate, indefinite = _positive_trace(f, dampings, operator, probes)
+    estimate, skew, indefinite = _positive_trace(f, dampings, operator, probes)
     return error_if(
-        estimate,
-        indefinite,
+        _if_symmetric(estimate, skew),
+        indefinite & ~skew,
         "The operator has a negative eigenvalue, and this estimate needs it positive "
         "semidefinite. Add a multiple of the identity to it.",
     )
@@ -229,14 +282,11 @@ def _damped(
 @eqx.filter_jit
 def _positive_trace(
     f: Function, damping: Array, operator: lx.AbstractLinearOperator, probes: Probes
-) -> tuple[Estimate, Array]:
-    runs = lanczos_runs(operator, probes, positive=True)
-    nodes = runs.gauss.nodes
-    indefinite = jnp.min(nodes) < -1000 * precision(operator.in_structure()) * jnp.max(
-        nodes
-    )
-    value, error = trace_of(f, damping, operator, probes, runs)
-    return Estimate(value, error, (probes.count + 1) * probes.steps), indefinite
+) -> tuple[Estimate, Bool[Array, ""], Bool[Array, ""]]:
+    spectrum, products, skew = _spectrum(operator, probes, positive=True)
+    slack = 1000 * precision(operator.in_structure()) * jnp.max(spectrum.nodes)
+    indefinite = jnp.min(spectrum.nodes) < -slack
+    return Estimate(*spectrum.trace(f, damping), products), skew, indefinite
 
 
 def _gaussians(value: Array, parameters: tuple[Array, Array]) -> Array:
@@ -250,9 +300,9 @@ def _density(
     probes: Probes,
     points: Array | None,
     width: Array | None,
-) -> DensityEstimate:
-    runs = lanczos_runs(operator, probes, positive=False)
-    lower, upper = jnp.min(runs.gauss.nodes), jnp.max(runs.gauss.nodes)
+) -> tuple[DensityEstimate, Bool[Array, ""]]:
+    spectrum, products, skew = _spectrum(operator, probes, positive=False)
+    lower, upper = jnp.min(spectrum.nodes), jnp.max(spectrum.nodes)
     if width is None:
         least = precision(operator.in_structure()) ** 0.5 * jnp.abs(upper)
         width = jnp.maximum(1.5 * (upper - lower) / probes.steps, least)
@@ -260,7 +310,6 @@ def _density(
     if points is None:
         ends = lower - 4 * width, upper + 4 * width
         points = jnp.linspace(*ends, _default_points(probes), dtype=width.dtype)
-    value, error = trace_of(_gaussians, (points, width), operator, probes, runs)
+    value, error = spectrum.trace(_gaussians, (points, width))
     total = operator.in_size() * math.sqrt(2 * math.pi) * width
-    products = (probes.count + 1) * probes.steps
-    return DensityEstimate(value / total, error / total, points, width, products)
+    return DensityEstimate(value / total, error / total, points, width, products), skew

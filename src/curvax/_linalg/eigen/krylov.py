@@ -10,6 +10,7 @@ import lineax as lx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._trees import flat_mv
+from ..._workarounds import dot
 from .chebyshev import Filter
 from .recurrence import next_block
 
@@ -63,7 +64,7 @@ def advance(
     mv = flat_mv(task.operator)
 
     def rotate(basis: Array) -> Array:
-        return jax.lax.dynamic_update_slice(basis, order.rotation @ basis, (0, 0))
+        return jax.lax.dynamic_update_slice(basis, dot(order.rotation, basis), (0, 0))
 
     def draw(vectors: Vectors) -> Vectors:
         # `fold_in` would do too, but is as slow to compile as the draw itself.
@@ -73,7 +74,7 @@ def advance(
         block = draws[:b, :n]
         if task.start is not None:
             k = len(task.start)
-            warm = draws[:b, n : n + k] @ task.start
+            warm = dot(draws[:b, n : n + k], task.start)
             warm += _WARM_NOISE * (k / n) ** 0.5 * block
             block = jnp.where(order.begin == 0, warm, block)
         return Vectors(_put(vectors.basis, block, order.begin), draws[b])

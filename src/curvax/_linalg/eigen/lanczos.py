@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..._checks import check_count
 from ..._trees import dtype_of
+from ..._workarounds import dot
 from .base import AbstractEigensolver, Pairs, Tolerance
 from .krylov import Task, Vectors, advance
 from .restart import Policy, State
@@ -104,7 +105,7 @@ def _run(xp: ModuleType, task: Task, sizes: tuple, tolerance: Tolerance) -> Pair
     else:
         carry = jax.lax.while_loop(lambda carry: ~carry[0].stop, one_round, carry)
     pairs = carry[0].pairs
-    return pairs._replace(rows=jnp.matmul(pairs.rows, carry[1].basis))
+    return pairs._replace(rows=dot(pairs.rows, carry[1].basis))
 
 
 _run_traced = eqx.filter_jit(_run)

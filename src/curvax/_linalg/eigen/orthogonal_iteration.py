@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._checks import check_count
 from ..._trees import dtype_of, flat_mv
-from ..._workarounds import qr
+from ..._workarounds import dot, qr
 from .base import AbstractEigensolver, Pairs, nothing_hidden
 from .recurrence import single_run
 from .ritz import sweep
@@ -91,7 +91,7 @@ class OrthogonalIteration(AbstractEigensolver):
                 finished &= (new.residual_norms[k] <= goal) | nothing_hidden(
                     values, new.residual_norms, k, n
                 )
-            skew = state.rows[0] @ images[1] - state.rows[1] @ images[0]
+            skew = dot(state.rows[0], images[1]) - dot(state.rows[1], images[0])
             pairs = Pairs(
                 values[:k],
                 new.vectors[:k],

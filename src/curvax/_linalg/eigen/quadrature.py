@@ -1,5 +1,6 @@
 """Stochastic Lanczos quadrature: tr f(A) from a few short runs."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,12 +11,28 @@ import lineax as lx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ..._trees import column_norms, detached, dtype_of, flat_mv, precision
+from ..._workarounds import dot
 from .derivative import product_tangent
 from .recurrence import single_run, tridiagonalise
 from .ritz import leading_eigh
 
 # f(eigenvalue, parameters), which returns a scalar or an array.
 Function = Callable[[Float[Array, ""], PyTree], Float[Array, "..."]]
+
+_contracted = functools.partial(jnp.tensordot, precision=jax.lax.Precision.HIGHEST)
+
+
+def rounding_of(values: Float[Array, " m"], eps: float) -> Float[Array, ""]:
+    """How far rounding may have moved computed eigenvalues."""
+    return 4 * eps * jnp.max(jnp.abs(values))
+
+
+class Pilot(NamedTuple):
+    """Ritz pairs that hold what dominates the spectrum."""
+
+    values: Float[Array, " m"]
+    rows: Float[Array, "m n"]
+    asymmetry: Float[Array, ""]
 
 
 class Probes(eqx.Module):
@@ -34,15 +51,14 @@ class Probes(eqx.Module):
 
         return jax.lax.map(one, self._keys()[1:])
 
-    def pilot(
-        self, operator: lx.AbstractLinearOperator
-    ) -> tuple[Float[Array, " m"], Float[Array, "m n"]]:
-        """Ritz pairs from one more run. They hold what dominates the spectrum."""
+    def pilot(self, operator: lx.AbstractLinearOperator) -> Pilot:
+        """The result of one more Lanczos run."""
         dtype, n = dtype_of(operator.in_structure()), operator.in_size()
         first, second = self._keys()[0]
         start = jax.random.uniform(first, (n,), dtype, -1, 1)
         mv = flat_mv(detached(operator))
-        return single_run(mv, start, self.steps, self.steps, second)
+        run = tridiagonalise(mv, start, self.steps, self.steps, second)
+        return Pilot(*run.ritz_pairs(self.steps), run.asymmetry)
 
     def _keys(self) -> PRNGKeyArray:
         return jax.random.split(self.key, (self.count + 1, 2))
@@ -64,10 +80,38 @@ class Rule(NamedTuple):
 class Runs(NamedTuple):
     """The pilot's Ritz values, and for each probe two rules whose gap is the error."""
 
+    operator: lx.AbstractLinearOperator
+    probes: Probes
     values: Float[Array, " m"]
+    asymmetry: Float[Array, ""]
     overlaps: Float[Array, "probes m"]  # squared, with the pilot's Ritz vectors
     gauss: Rule
     other: Rule
+
+    @property
+    def nodes(self) -> Float[Array, "probes m"]:
+        return self.gauss.nodes
+
+    def trace(self, f: Function, parameters: PyTree) -> tuple[Array, Array]:
+        """tr f(A), and the sum of its sampling, quadrature and rounding errors."""
+
+        def each(rules: Rule, shift: Array | float = 0.0) -> Array:
+            shifted = rules._replace(nodes=rules.nodes + shift)
+            return jax.vmap(lambda rule: rule(f, parameters))(shifted)
+
+        samples = each(self.gauss)
+        # The pilot's pairs give a matrix near f(A), up to a multiple of the identity,
+        # whose trace is known. Only the difference is left to chance.
+        heights = jax.vmap(f, (0, None))(self.values, parameters)
+        control = _contracted(self.overlaps - 1, heights - heights[-1:], 1)
+        value, error = mean_and_error(samples, samples - control, together=False)
+
+        rounding = rounding_of(self.values, precision(self.operator.in_structure()))
+        gauss, other = each(self.gauss, rounding), each(self.other, rounding)
+        error += jnp.mean(jnp.abs(gauss - other) + jnp.abs(gauss - samples), axis=0)
+        error = jnp.where(jnp.isinf(value), jnp.inf, jax.lax.stop_gradient(error))
+        value += _follows(self.operator, parameters, self.probes, value, f=f)
+        return value, error
 
 
 def lanczos_runs(
@@ -80,13 +124,13 @@ def lanczos_runs(
     it is the Gauss rule of a quarter fewer steps.
     """
     mv, m, n = flat_mv(detached(operator)), probes.steps, operator.in_size()
-    values, rows = probes.pilot(operator)
+    values, rows, asymmetry = probes.pilot(operator)
 
     def rule(nodes: Array, rotation: Array) -> Rule:
         return Rule(nodes, n * rotation[:, 0] ** 2)
 
     def run(probe: Array, key: PRNGKeyArray) -> tuple[Array, Rule, Rule]:
-        _, lower, coupling = tridiagonalise(mv, probe, m, m, key)
+        _, lower, coupling, _ = tridiagonalise(mv, probe, m, m, key)
         nodes, rotation = leading_eigh(lower, m)
         if positive:
             # One more row, chosen to put an eigenvalue just below the spectrum.
@@ -95,15 +139,15 @@ def lanczos_runs(
                 - 4 * precision(operator.in_structure()) * nodes[0]
             )
             reach = coupling * rotation[:, -1]
-            corner = node + reach @ jnp.where(reach == 0, 0, reach / (nodes - node))
+            corner = node + dot(reach, jnp.where(reach == 0, 0, reach / (nodes - node)))
             extended = jnp.pad(lower, (0, 1)).at[m, m - 1].set(coupling)
             radau, vectors = leading_eigh(extended.at[m, m].set(corner), m + 1)
             other = jnp.maximum(radau, 0), vectors
         else:
             other = leading_eigh(lower, m if m == n else m - max(m // 4, 1))
-        return (rows @ probe) ** 2, rule(nodes, rotation), rule(*other)
+        return dot(rows, probe) ** 2, rule(nodes, rotation), rule(*other)
 
-    return Runs(values, *probes.map(operator, run))
+    return Runs(operator, probes, values, asymmetry, *probes.map(operator, run))
 
 
 def mean_and_error(
@@ -126,30 +170,6 @@ def mean_and_error(
     gain = 0.75 * first[1] - second[1]
     steadier = (jnp.sum(gain) if together else gain) > 0
     return jax.tree.map(lambda a, b: jnp.where(steadier, b, a), first, second)
-
-
-def trace_of(
-    f: Function,
-    parameters: PyTree,
-    operator: lx.AbstractLinearOperator,
-    probes: Probes,
-    runs: Runs,
-) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
-    """tr f(A), and the sum of its sampling, quadrature and rounding errors."""
-    each = lambda rules: jax.vmap(lambda rule: rule(f, parameters))(rules)  # noqa: E731
-    samples = each(runs.gauss)
-    # The pilot's pairs give a matrix near f(A), up to a multiple of the identity,
-    # whose trace is known. Only the difference is left to chance.
-    heights = jax.vmap(f, (0, None))(runs.values, parameters)
-    control = jnp.tensordot(runs.overlaps - 1, heights - heights[-1:], 1)
-    value, error = mean_and_error(samples, samples - control, together=False)
-
-    rounding = 4 * precision(operator.in_structure()) * jnp.max(jnp.abs(runs.values))
-    gauss, other = (r._replace(nodes=r.nodes + rounding) for r in runs[2:])
-    error += jnp.mean(jnp.abs(each(gauss) - each(other)), axis=0)
-    error += jnp.mean(jnp.abs(each(gauss) - samples), axis=0)
-    error = jnp.where(jnp.isinf(value), jnp.inf, jax.lax.stop_gradient(error))
-    return value + _follows(operator, parameters, probes, value, f=f), error
 
 
 @eqx.filter_custom_jvp
@@ -176,7 +196,7 @@ def _(primals: tuple, tangents: tuple, *, f: Function) -> tuple[Array, Array]:
         steps = probes.steps
         nodes, rows = single_run(flat_mv(operator), probe, steps, steps, key)
         slopes = jax.vmap(jax.jacfwd(f), (0, None))(nodes, parameters)
-        images = jnp.tensordot(slopes, (rows @ probe)[:, None] * rows, (0, 0))
-        return images @ product_tangent(operator, tangents[0], probe)
+        images = _contracted(slopes, dot(rows, probe)[:, None] * rows, (0, 0))
+        return dot(images, product_tangent(operator, tangents[0], probe))
 
     return zero, jnp.mean(probes.map(operator, sample), axis=0)

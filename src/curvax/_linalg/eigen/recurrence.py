@@ -1,12 +1,13 @@
 """The reorthogonalised Lanczos recurrence, on flat vectors held as rows."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from ..._workarounds import qr
+from ..._workarounds import dot, qr
 from .ritz import leading_eigh
 
 Product = Callable[[Float[Array, " n"]], Float[Array, " n"]]
@@ -32,7 +33,8 @@ def _project(
         at = jnp.minimum(begin, len(basis) - chunk)
         rows = jax.lax.dynamic_slice_in_dim(basis, at, chunk)
         index = at + jnp.arange(chunk, dtype=at.dtype)
-        along = jnp.where(((index >= begin) & (index < count))[None], block @ rows.T, 0)
+        wanted = (index >= begin) & (index < count)
+        along = jnp.where(wanted[None], dot(block, rows.T), 0)
         along_so_far = jax.lax.dynamic_slice_in_dim(components, at, chunk, 1) + along
         components = jax.lax.dynamic_update_slice_in_dim(
             components, along_so_far, at, 1
@@ -77,8 +79,8 @@ def next_block(
         q, r = qr((rows + faint * jnp.stack(shifts)).T)
         cancelled = jnp.max(jnp.abs(jnp.abs(r) - jnp.eye(size, dtype=r.dtype))) > 0.25
         again = (passes == 0) | (cancelled & (passes + 1 < _MAX_PASSES))
-        along += coupling @ components
-        return passes + 1, again, q.T.ravel(), along, coupling @ r.T
+        along += dot(coupling, components)
+        return passes + 1, again, q.T.ravel(), along, dot(coupling, r.T)
 
     largest = jnp.max(jnp.abs(block))
     block = block / jnp.where(largest == 0, 1, largest)
@@ -89,28 +91,44 @@ def next_block(
     return rows.reshape(size, n), largest * along, largest * coupling
 
 
+class Tridiagonal(NamedTuple):
+    """An orthonormal basis of a Krylov space, and the projection of A on it."""
+
+    basis: Float[Array, "m n"]
+    lower: Float[Array, "m m"]  # the projection's lower triangle
+    coupling: Float[Array, ""]  # with the vector that would come next
+    asymmetry: Float[Array, ""]  # the largest |uᵀAv − vᵀAu| in the basis
+
+    def ritz_pairs(
+        self, steps: Int[ArrayLike, ""]
+    ) -> tuple[Float[Array, " m"], Float[Array, "m n"]]:
+        values, rotation = leading_eigh(self.lower, steps)
+        return values, dot(rotation, self.basis)
+
+
 def tridiagonalise(
     mv: Product,
     start: Float[Array, " n"],
     max_steps: int,
     steps: Int[ArrayLike, ""],
     key: PRNGKeyArray,
-) -> tuple[Float[Array, "m n"], Float[Array, "m m"], Float[Array, ""]]:
-    """The basis and the lower triangle of the tridiagonal matrix after `steps` steps.
-
-    The third result couples the basis to the vector that would come next.
-    """
+) -> Tridiagonal:
+    """The Lanczos factorisation after `steps` steps, of one product each."""
     noise = jax.random.uniform(key, (start.size + max_steps,), start.dtype, -1, 1)
 
     def step(j: Array, carry: tuple) -> tuple:
-        vector, basis, diagonal, subdiagonal = carry
+        vector, basis, diagonal, subdiagonal, asymmetry = carry
         basis = jax.lax.dynamic_update_index_in_dim(basis, vector, j, 0)
         rows, along, coupling = next_block(basis, j + 1, mv(vector)[None], noise)
+        # Above the diagonal, a symmetric A leaves only the last step's coupling.
+        index = jnp.arange(max_steps, dtype=j.dtype)
+        skew = along[0] - jnp.where(index == j - 1, subdiagonal, 0)
         return (
             rows[0],
             basis,
             diagonal.at[j].set(along[0, j]),
             subdiagonal.at[j].set(coupling[0, 0]),
+            jnp.maximum(asymmetry, jnp.max(jnp.where(index < j, jnp.abs(skew), 0))),
         )
 
     # QR gives a unit vector whatever the scale of `start`, and even if that is zero.
@@ -118,12 +136,12 @@ def tridiagonalise(
     basis = jnp.zeros((max_steps, start.size), start.dtype)
     band = jnp.zeros(max_steps, start.dtype)
     steps = jnp.asarray(steps, jnp.int32)
-    carry = vector, basis, band, band
-    _, basis, diagonal, subdiagonal = jax.lax.fori_loop(
+    carry = vector, basis, band, band, band[0]
+    _, basis, diagonal, subdiagonal, asymmetry = jax.lax.fori_loop(
         jnp.int32(0), steps, step, carry
     )
     lower = jnp.diag(diagonal) + jnp.diag(subdiagonal[:-1], -1)
-    return basis, lower, subdiagonal[steps - 1]
+    return Tridiagonal(basis, lower, subdiagonal[steps - 1], asymmetry)
 
 
 def single_run(
@@ -144,6 +162,4 @@ def single_run(
     past the number of steps are zero.
     """
     steps = jnp.minimum(jnp.asarray(steps, jnp.int32), min(max_steps, start.size))
-    basis, lower, _ = tridiagonalise(mv, start, max_steps, steps, key)
-    values, rotation = leading_eigh(lower, steps)
-    return values, rotation @ basis
+    return tridiagonalise(mv, start, max_steps, steps, key).ritz_pairs(steps)

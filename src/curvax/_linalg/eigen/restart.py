@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._workarounds import dot
 from .base import Pairs, Tolerance, nothing_hidden
 from .chebyshev import Filter, filter_for, no_filter
 from .krylov import Order
@@ -226,7 +227,8 @@ class Policy:
     def _ritz(self, order: Order) -> _Ritz:
         k, count = self.k, order.end
         values, rotation = leading_eigh(order.projection[:, : self.m], count)
-        coupling = rotation @ order.projection[:, count + self._range(self.b)]
+        times: Any = np.matmul if self.xp is np else dot
+        coupling = times(rotation, order.projection[:, count + self._range(self.b)])
         residual_norms = self._norms(coupling)
         eigenvalues = order.filter.invert(values[:k])
         bounds = order.filter.residual_bounds(values[: k + 1], residual_norms[: k + 1])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from ..._trees import norm
-from ..._workarounds import eigh, qr
+from ..._workarounds import dot, eigh, qr
 
 
 def magnitude(x: Float[Array, "..."]) -> Float[Array, ""]:
@@ -58,8 +58,9 @@ def sweep(rows: Float[Array, "m n"], products: Float[Array, "m n"]) -> Sweep:
     used = jnp.any(rows != 0, axis=1)
     scale = magnitude(products)
     products = jnp.where(used[:, None], products / scale, 0)
-    values, rotation = leading_eigh(products @ rows.T, jnp.sum(used, dtype=jnp.int32))
-    vectors, images = rotation @ rows, rotation @ products
+    count = jnp.sum(used, dtype=jnp.int32)
+    values, rotation = leading_eigh(dot(products, rows.T), count)
+    vectors, images = dot(rotation, rows), dot(rotation, products)
     residual_norms = jax.vmap(norm)(images - values[:, None] * vectors)
     next_rows = jnp.where(used[:, None], qr(images.T)[0].T, 0)
     return Sweep(scale * values, vectors, scale * residual_norms, next_rows)
