@@ -73,3 +73,43 @@ def test_ill_conditioning_gives_the_right_answer_or_a_failure(noise):
             expected = np.linalg.lstsq(matrix, b)[0]
             assert solution.result == lx.RESULTS.successful
             assert_allclose(solution.value, expected, atol=1e-4 * abs(expected).max())
+
+
+def solve(matrix, b, **settings):
+    operator = lx.MatrixLinearOperator(jnp.asarray(matrix))
+    solution = lx.linear_solve(operator, b, cx.SketchedPCG(**settings), throw=False)
+    return solution.value, solution.result == lx.RESULTS.successful
+
+
+def test_every_regular_matrix_of_entries_from_one_to_six():
+    matrices = 1.0 + np.indices((6,) * 4).reshape(4, -1).T.reshape(-1, 2, 2)
+    matrices = matrices[np.abs(np.linalg.det(matrices)) > 0.5]
+    x, success = jax.lax.map(lambda a: solve(a, a.sum(axis=1)), matrices)
+    assert len(matrices) == 1210 and np.all(success)
+    assert_allclose(x, 1, rtol=1e-10)
+
+
+def test_a_success_on_a_nearly_singular_wide_matrix_has_a_small_residual():
+    rng = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(rng.normal(size=(100, 2000)), full_matrices=False)
+    for least in 1e-6, 1e-8, 1e-10, 0:
+        matrix, b = left * np.r_[np.ones(99), least] @ right, rng.normal(size=100)
+        x, success = solve(matrix, b, max_steps=None if least == 1e-10 else 300)
+        assert success or least < 1e-6
+        assert not success or np.linalg.norm(matrix @ x - b) < 1e-7 * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f8", 1e-9), ("f4", 1e-4)])
+def test_rows_that_collide_in_the_sketch(dtype, tolerance):
+    """Only 100 rows count, so two in one bucket cost the sketch a rank."""
+    mixed = np.linalg.qr(np.random.default_rng(0).normal(size=(100, 100)))[0]
+    graded = np.eye(2000, 100) @ (np.geomspace(1, 0.01, 100)[:, None] * mixed)
+    run = jax.jit(lambda a, b, key: solve(a.astype(dtype), b.astype(dtype), key=key))
+    for matrix, b, keys in (
+        (np.eye(2000, 100), np.ones(2000), 20),
+        (graded, graded.sum(1), 4),
+    ):
+        for seed in range(keys):
+            x, success = run(matrix, b, jax.random.key(seed))
+            assert success
+            assert_allclose(x, 1, rtol=tolerance)
