@@ -17,6 +17,7 @@ from examples.shallow_targets import TARGETS
 from examples.shallow_training import train
 
 NEURONS, POINTS = 6, 300
+STAGNATION = optx.RESULTS.promote(lx.RESULTS.stagnation)
 both = pytest.mark.parametrize("dimension", [1, 2])
 
 
@@ -156,7 +157,7 @@ def test_points_that_fill_no_box(dimension):
     assert error(solve(uniform(dimension), samples).value, samples) < 1e-20
 
 
-@pytest.mark.parametrize("thinness", [1e-3, 1e-6, 1e-9])
+@pytest.mark.parametrize("thinness", [1e-3, 1e-6, 1e-9, 1e-13])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_thin_tilted_cloud_is_fitted_to_rounding(thinness, seed):
     x, values = teacher(seed, 2)
@@ -197,7 +198,92 @@ def test_a_point_too_far_to_resolve_is_a_stall(dimension):
     x[0] = 1e13
     noise = 0.1 * np.random.default_rng(0).normal(size=POINTS)
     solution = solve(uniform(dimension), cx.Samples(x, values + noise), throw=False)
-    assert solution.result == optx.RESULTS.promote(lx.RESULTS.stagnation)
+    assert solution.result == STAGNATION
+
+
+def two_clusters(dimension, distance, dtype, direction=1, count=POINTS // 2):
+    u = np.random.default_rng(0).uniform(0, 1, (count, dimension))
+    other = u[:, 1] if dimension > 1 else 0.4
+    values = np.abs(np.concatenate([u[:, 0] - other, u[:, 0] + other - 1]))
+    x = np.concatenate([u, u + distance * np.asarray(direction)])
+    return x.astype(dtype), values.astype(dtype)
+
+
+def solve_in_box(x, values, neurons=NEURONS):
+    start = cx.ShallowReLU.uniform(x.min(axis=0), x.max(axis=0), neurons)
+    return solve(start, cx.Samples(x, values), throw=False)
+
+
+@both
+@pytest.mark.parametrize(
+    ("dtype", "exponents"),
+    [(np.float64, [6, 7, 8, 10, 14, 20]), (np.float32, [2.5, 3, 4, 5, 6, 9])],
+)
+def test_detail_in_distant_clusters_is_fitted_or_reported(dimension, dtype, exponents):
+    for exponent in exponents:
+        for direction in [np.ones(dimension), -np.eye(dimension)[0]]:
+            x, values = two_clusters(dimension, 10**exponent, dtype, direction)
+            solution = solve_in_box(x, values)
+            if solution.result == optx.RESULTS.successful:
+                assert error(solution.value, cx.Samples(x, values)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "near", "far"), [(np.float64, 1e4, 1e7), (np.float32, 30, 1e3)]
+)
+def test_two_creases_are_fitted_nearby_and_a_stall_far_apart(dtype, near, far):
+    x, values = two_clusters(2, near, dtype, count=200)
+    solution = solve_in_box(x, values, neurons=10)
+    assert solution.result == optx.RESULTS.successful
+    assert error(solution.value, cx.Samples(x, values)) < 1e-6
+    x, values = two_clusters(2, far, dtype, count=200)
+    assert solve_in_box(x, values, neurons=10).result == STAGNATION
+
+
+@both
+@pytest.mark.parametrize(
+    "distance", [np.float64(1e14), np.float64(1e30), np.float32(1e7), np.float32(1e30)]
+)
+def test_a_huge_value_does_not_excuse_a_loss_of_detail(dimension, distance):
+    x, values = (a.astype(distance.dtype) for a in teacher(0, dimension))
+    x[0], values[0] = distance, distance
+    assert solve_in_box(x, values).result != optx.RESULTS.successful
+
+
+@both
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_distant_clusters_without_detail_are_fitted(dimension, dtype):
+    x, _ = two_clusters(dimension, np.finfo(dtype).eps ** -0.7, dtype)
+    values = np.repeat(dtype([1, 3]), POINTS // 2)
+    solution = solve_in_box(x, values)
+    assert solution.result == optx.RESULTS.successful
+    np.testing.assert_allclose(predict(solution.value, x), values, atol=1e-4)
+
+
+@both
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_noise_on_crowded_points_is_not_taken_for_lost_detail(dimension, dtype):
+    rng = np.random.default_rng(0)
+    u = rng.uniform(0, 1, (POINTS, 2))
+    turns = np.linspace(0, 2 * np.pi, 25, dtype=dtype)
+    circle = np.stack([np.sin(turns), np.cos(turns)], axis=1)
+    polar = np.kron(np.linspace(0, 1, 12, dtype=dtype)[:, None], circle)
+    sparse = u * (rng.random(u.shape) < 0.3)
+    repeated, skewed = np.repeat(u[:20], 15, axis=0), rng.lognormal(size=u.shape)
+    grids = [polar, polar + dtype(0.1)] if dimension == 2 else []
+    for x in [sparse, repeated, skewed, np.cos(np.pi * u), *grids]:
+        x, noise = x[:, :dimension].astype(dtype), 0.1 * rng.normal(size=POINTS)
+        solution = solve_in_box(x, (np.abs(x[:, 0] - 0.5) + noise).astype(dtype))
+        assert solution.result == optx.RESULTS.successful
+        assert float(solution.stats["loss"]) < np.mean(noise**2)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_detail_that_is_small_beside_the_loss_is_no_failure(dtype):
+    x = np.logspace(-12, 0, POINTS, dtype=dtype)[:, None]
+    solution = solve_in_box(x, np.sin(9 * x[:, 0]))
+    assert solution.result == optx.RESULTS.successful
+    assert solution.stats["loss"] < 1e-3
 
 
 class Scaling(cx.AbstractShallowIteration):
@@ -222,7 +308,7 @@ def test_a_search_that_breaks_or_climbs_is_no_success():
         return solve(start, cx.Samples(*teacher(0, 1)), solver, throw=False).result
 
     assert result(np.nan) == optx.RESULTS.nonfinite
-    assert result(1.5) == optx.RESULTS.promote(lx.RESULTS.stagnation)
+    assert result(1.5) == STAGNATION
 
 
 @both

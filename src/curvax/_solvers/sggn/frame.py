@@ -7,16 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..._workarounds import one_at_a_time
-from .blocks import homogeneous
+from ..._workarounds import dot, one_at_a_time
 from .network import ShallowReLU
-from .samples import Samples
+from .samples import Samples, homogeneous
 
 # A cloud is turned to its principal axes if the least is shorter than the greatest by
 # this factor. Others keep the user's axes, along which planes often lie.
 _THIN = 16
 # An axis that is no longer than this many roundings of a point is not stretched.
-_ROUNDINGS = 256
+_ROUNDINGS = 16
 # A point is far if it lies this many widths beyond the bulk, which is what remains of a
 # sample of the points when this share is cut from each end of an axis.
 _FAR, _TAIL, _SAMPLE = 16, 0.025, 1024
@@ -34,7 +33,7 @@ class Frame(NamedTuple):
     # The map from (1, (x − centre) / radius) to the frame's (1, x), and its inverse.
     whiten: Float[Array, "dimension+1 dimension+1"]
     colour: Float[Array, "dimension+1 dimension+1"]
-    reach: Float[Array, ""]  # How many times the bulk's box the points span.
+    reach: Float[Array, ""]  # How many times the box the points span.
     mean: Float[Array, ""]
     deviation: Float[Array, ""]
     total_weight: Float[Array, ""]
@@ -43,11 +42,9 @@ class Frame(NamedTuple):
     def around(samples: Samples) -> "Frame":
         table = jnp.concatenate([samples.points.T, samples.values[None]])
         counts = (samples.weights > 0)[None]
-        near = _near(table[:-1], counts)
         # On a line the knots are placed directly, so its box must hold every point.
-        line = len(table) == 2
-        inside = jnp.broadcast_to(counts if line else near, table[:-1].shape)
-        boxes = jnp.concatenate([inside, counts])
+        near = counts if len(table) == 2 else _near(table[:-1], counts)
+        boxes = jnp.concatenate([jnp.broadcast_to(near, table[:-1].shape), counts])
         infinity = np.array(np.inf, table.dtype)
         low, high = jax.lax.reduce(
             (jnp.where(boxes, table, infinity), jnp.where(boxes, table, -infinity)),
@@ -61,7 +58,7 @@ class Frame(NamedTuple):
         # Scaled by their range first, the values' squares cannot overflow.
         scaled = jnp.where(counts[0], (samples.values - centre[-1]) / radius[-1], 0)
         powers = jnp.stack([jnp.ones_like(scaled), scaled, scaled**2])
-        total, first, second = powers @ samples.weights
+        total, first, second = dot(powers, samples.weights)
         mean = first / total
         variance = jnp.maximum(second / total - mean**2, jnp.finfo(mean.dtype).eps)
         deviation = radius[-1] * jnp.where(half[-1] > 0, jnp.sqrt(variance), 1)
@@ -70,14 +67,8 @@ class Frame(NamedTuple):
         boxed = (samples.points.T - centre[:, None]) / radius[:, None]
         grain = jnp.max(jnp.where(half[:-1] > 0, 1 + jnp.abs(centre) / radius, 1))
         whiten, colour = _whitening(boxed, near, grain * jnp.finfo(grain.dtype).eps)
-        if line:
-            width = jnp.max(jnp.where(near, boxed, -1)) - jnp.min(
-                jnp.where(near, boxed, 1)
-            )
-            reach = jnp.where(jnp.all(near == counts), 1, 2 / width)
-        else:
-            framed = jnp.abs(whiten @ homogeneous(boxed))
-            reach = jnp.max(jnp.where(counts, framed, 1))
+        framed = jnp.abs(dot(whiten, homogeneous(boxed)))
+        reach = jnp.max(jnp.where(counts, framed, 1))
         return Frame(centre, radius, whiten, colour, reach, mean, deviation, total)
 
     @property
@@ -89,7 +80,7 @@ class Frame(NamedTuple):
         self, points: Float[Array, "n dimension"]
     ) -> Float[Array, "dimension n"]:
         boxed = (points.T - self.centre[:, None]) / self.radius[:, None]
-        return self.whiten[1:] @ homogeneous(boxed)
+        return dot(self.whiten[1:], homogeneous(boxed))
 
     def samples(self, samples: Samples) -> tuple[Array, Array, Array]:
         """The points as columns, the values, and the weights."""
@@ -103,24 +94,24 @@ class Frame(NamedTuple):
     def enter(self, network: ShallowReLU) -> tuple[Array, Array, Array]:
         """The planes as rows (b, w) of length one, their coefficients, the constant."""
         largest = jnp.max(self.radius)
-        biases = (network.biases + network.weights @ self.centre) / largest
+        biases = (network.biases + dot(network.weights, self.centre)) / largest
         weights = network.weights * (self.radius / largest)[None]
         planes = jnp.concatenate([biases[:, None], weights], axis=1)
-        planes, lengths = unit_rows(planes @ self.colour)
+        planes, lengths = unit_rows(dot(planes, self.colour))
         coefficients = network.coefficients * largest * lengths / self.deviation
         return planes, coefficients, (network.constant - self.mean) / self.deviation
 
     def leave(self, planes: Array, coefficients: Array, constant: Array) -> ShallowReLU:
         """The network in the user's coordinates, with ‖wᵢ‖ = 1."""
-        planes, least = planes @ self.whiten, jnp.min(self.radius)
+        planes, least = dot(planes, self.whiten), jnp.min(self.radius)
         weights, lengths = unit_rows(planes[:, 1:] * (least / self.radius)[None])
         # A neuron with w = 0 is a constant. It gets a plane, and no say.
         flat = lengths == 0
-        constant += jnp.where(flat, coefficients, 0) @ jnp.maximum(planes[:, 0], 0)
+        constant += dot(jnp.where(flat, coefficients, 0), jnp.maximum(planes[:, 0], 0))
         biases = jnp.where(flat, 0, planes[:, 0] / lengths) * least
         return ShallowReLU(
             weights,
-            biases - weights @ self.centre,
+            biases - dot(weights, self.centre),
             coefficients * lengths * (self.deviation / least),
             constant * self.deviation + self.mean,
         )
@@ -165,17 +156,17 @@ def _whitening(
     def stretched() -> tuple[Array, Array]:
         padded = jnp.pad(spread, ((0, 0), (0, max(dimension - count, 0))))
         axes = jnp.linalg.svd(padded.T, full_matrices=False)[2]
-        turned = axes @ spread
+        turned = dot(axes, spread)
         low, high = jnp.min(turned, axis=1), jnp.max(turned, axis=1)
         half = (high - low) / 2
-        middle = axes @ mean[:, 0] + low + half
+        middle = dot(axes, mean[:, 0]) + low + half
         half = jnp.where(half > _ROUNDINGS * rounding, half, 1)
         whiten = jnp.column_stack([-middle, axes]) / half[:, None]
-        colour = jnp.column_stack([middle @ axes, axes.T * half[None]])
+        colour = jnp.column_stack([dot(middle, axes), axes.T * half[None]])
         return identity.at[1:].set(whiten), identity.at[1:].set(colour)
 
     # The Gram matrix does tell whether the cloud is thin, and is far cheaper.
-    squares = jnp.linalg.eigvalsh(spread @ spread.T)
+    squares = jnp.linalg.eigvalsh(dot(spread, spread.T))
     thin = _THIN**2 * squares[0] < squares[-1]
     return jax.lax.cond(thin, stretched, lambda: (identity, identity))
 

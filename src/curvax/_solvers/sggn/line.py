@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._trees import binary_scale
-from ..._workarounds import one_at_a_time
+from ..._workarounds import dot, one_at_a_time
 from .frame import Frame
 from .geometry import (
     KEEP,
@@ -129,7 +129,7 @@ class Line(AbstractGeometry):
         levers = jnp.stack([nodes[0] - knots, jnp.ones_like(knots)])
         start = jnp.stack([heights[0], (heights[1] - heights[0]) / widths[0]])
         model = _model(knots, faces_left, active)._replace(
-            coefficients=coefficients, affine=start + levers @ turned
+            coefficients=coefficients, affine=start + dot(levers, turned)
         )
         errors = (
             self.values - left * _at(heights, cell) - right * _at(heights[1:], cell)
@@ -169,7 +169,7 @@ class Line(AbstractGeometry):
         reach = 0.9 * jnp.maximum(widths[:-1], widths[1:])
         knots, faces_left = _knots(fit.model)
         knots += jnp.clip(shift, -reach, reach)
-        return _model(knots, faces_left, fit.model.active), step @ gradient
+        return _model(knots, faces_left, fit.model.active), dot(step, gradient)
 
     def grow(
         self, model: Model, points: Array, picks: Array, draws: Array, boldness: Array
@@ -265,6 +265,6 @@ def _solve(
         jnp.pad(off_diagonal, (0, 1)),
         jnp.stack([right_side, rule], axis=1),
     ).T
-    breach, compliance = solutions @ rule
+    breach, compliance = dot(solutions, rule)
     force = jnp.where(free, 0, breach / compliance)
     return solutions[0] - force * solutions[1], force, compliance

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..._checks import check_fits, error_if, real_arrays
 from ..._trees import dtype_of
+from ..._workarounds import dot
 
 
 def real_array(value: ArrayLike | list | tuple, name: str) -> Array:
@@ -128,8 +129,8 @@ class ShallowReLU(eqx.Module):
                 f"{self.weights.shape[1]}. Pass one point, and use `jax.vmap` for many."
             )
         network, x = with_dtype((self, x), dtype_of((self, x)))
-        inputs = network.weights @ x + network.biases
-        return network.constant + network.coefficients @ jax.nn.relu(inputs)
+        inputs = dot(network.weights, x) + network.biases
+        return network.constant + dot(network.coefficients, jax.nn.relu(inputs))
 
 
 def with_dtype(tree, dtype: DTypeLike):

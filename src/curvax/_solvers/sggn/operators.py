@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ..._chunks import Chunk, over_chunks
 from ..._operators.base import AbstractSymmetricOperator, check_dense_fits
 from ..._trees import dtype_of
-from .blocks import homogeneous, in_blocks
+from ..._workarounds import chunk_entries, dot
 from .network import ShallowReLU, with_dtype
-from .samples import Samples, check_pair
+from .samples import Samples, check_pair, homogeneous
 
-# The most entries of the factor that are held at a time.
+# The most entries of the factor that are held at a time on a CPU.
 _BLOCK_ENTRIES = 2**20
 
 
@@ -22,14 +23,14 @@ def mass_rows(
     planes: Float[Array, "neurons width"], y: Float[Array, "width points"]
 ) -> Float[Array, "neurons+1 points"]:
     """1 and each relu(rᵢ·y), where a column of `y` is √weight · (1, x)."""
-    return jnp.concatenate([y[:1], jax.nn.relu(planes @ y)])
+    return jnp.concatenate([y[:1], jax.nn.relu(dot(planes, y))])
 
 
 def layer_rows(
     planes: Float[Array, "neurons width"], y: Float[Array, "width points"]
 ) -> Float[Array, "neurons width points"]:
     """Each Hᵢ·y, where Hᵢ is 1 if rᵢ·y > 0 and else 0."""
-    return jnp.where((planes @ y > 0)[:, None], y[None], 0)
+    return jnp.where((dot(planes, y) > 0)[:, None], y[None], 0)
 
 
 class _AbstractSampledOperator(AbstractSymmetricOperator):
@@ -49,17 +50,16 @@ class _AbstractSampledOperator(AbstractSymmetricOperator):
         """The columns of F for some of the points."""
 
     def _sum(self, term: Callable[[Array], Array], shape: tuple[int, ...]) -> Array:
-        blocks = in_blocks(self.y, max(_BLOCK_ENTRIES // self.in_size(), 256))
-        total, _ = jax.lax.scan(
-            lambda total, y: (total + term(self._factor(y)), None),
-            jnp.zeros(shape, self.y.dtype),
-            blocks,
-        )
-        return total
+        def add(total: Array, chunk: Chunk) -> Array:
+            y = jnp.where(chunk.new[None], chunk.of(self.y, axis=1), 0)
+            return total + term(self._factor(y))
+
+        most = max(chunk_entries(_BLOCK_ENTRIES) // self.in_size(), 256)
+        return over_chunks(add, jnp.zeros(shape, self.y.dtype), self.y.shape[1], most)
 
     @eqx.filter_jit
     def _mv(self, vector: Array) -> Array:
-        product = self._sum(lambda f: f @ (vector.ravel() @ f), (vector.size,))
+        product = self._sum(lambda f: dot(f, dot(vector.ravel(), f)), (vector.size,))
         return product.reshape(vector.shape)
 
     @eqx.filter_jit
@@ -69,7 +69,7 @@ class _AbstractSampledOperator(AbstractSymmetricOperator):
     @eqx.filter_jit
     def as_matrix(self) -> Float[Array, "n n"]:
         check_dense_fits(self)
-        return self._sum(lambda f: f @ f.T, (self.in_size(),) * 2)
+        return self._sum(lambda f: dot(f, f.T), (self.in_size(),) * 2)
 
 
 class MassLinearOperator(_AbstractSampledOperator):

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from ..._workarounds import dot
 from .geometry import AbstractGeometry, Fit, Model
 
 # Every combination of flips is tried, among this many neurons at a time.
@@ -23,10 +24,10 @@ def orient(
     eligible = (turn[None] == slots[:count, None]) & active[None]
     terms = coefficients[:, None] * planes
     eligible = eligible.astype(planes.dtype)
-    rests = affine[None] + combinations @ (eligible @ terms)
-    costs = rests[:, 1:] ** 2 @ fit.stiffness
+    rests = affine[None] + dot(combinations, dot(eligible, terms))
+    costs = dot(rests[:, 1:] ** 2, fit.stiffness)
     best = jnp.argmin(costs)
-    flips, rest = combinations[best] @ eligible, rests[best]
+    flips, rest = dot(combinations[best], eligible), rests[best]
     planes = planes * (1 - 2 * flips[:, None])
 
     victim = jnp.argmin(fit.worth)

@@ -10,6 +10,7 @@ from jaxtyping import Array
 
 from ..._checks import error_if
 from ..._trees import dtype_of
+from ..._workarounds import dot
 from .network import ShallowReLU
 from .residuals import shallow_residuals
 from .samples import Samples
@@ -37,7 +38,7 @@ def check_residual_function(
     )
     # The planes pass through a sample, and the output does not drown in the values.
     size = 1 + jnp.abs(level)
-    probe = ShallowReLU(weights, -(weights @ point), size * weights[:, 0], size)
+    probe = ShallowReLU(weights, -dot(weights, point), size * weights[:, 0], size)
     probe = jax.tree.map(lambda new, x: new.astype(x.dtype), probe, network)
     found, expected = fn(probe, samples)[0], shallow_residuals(probe, samples)
     if not (eqx.is_array(found) and found.shape == expected.shape):

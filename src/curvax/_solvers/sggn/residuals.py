@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from ..._chunks import Chunk, over_chunks
 from ..._trees import dtype_of
 from .network import ShallowReLU, with_dtype
 from .samples import Samples, check_pair
@@ -37,8 +38,12 @@ def residuals(
     elif len(samples.points) * neurons <= _ACTIVATIONS:
         outputs = jax.vmap(network)(samples.points)
     else:
-        batch = max(_ACTIVATIONS // neurons, 1)
-        outputs = jax.lax.map(network, samples.points, batch_size=batch)
+
+        def evaluate(outputs: Array, chunk: Chunk) -> Array:
+            return chunk.into(outputs, jax.vmap(network)(chunk.of(samples.points)))
+
+        blank = jnp.zeros_like(samples.values)
+        outputs = over_chunks(evaluate, blank, len(blank), _ACTIVATIONS // neurons)
     return jnp.sqrt(samples.weights) * (outputs - samples.values)
 
 

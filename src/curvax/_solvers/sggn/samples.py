@@ -61,6 +61,13 @@ class Samples(eqx.Module):
         )
 
 
+def homogeneous(
+    points: Float[Array, "dimension points"],
+) -> Float[Array, "dimension+1 points"]:
+    """The columns y = (1, x)."""
+    return jnp.pad(points, ((1, 0), (0, 0)), constant_values=1)
+
+
 def check_pair(network: object, samples: object) -> None:
     """Refuse anything but a network and samples of its dimension."""
     if not (isinstance(network, ShallowReLU) and isinstance(samples, Samples)):

@@ -7,14 +7,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ..._checks import check_fits
-from ..._workarounds import one_at_a_time
+from ..._workarounds import dot, one_at_a_time
 from ..line_search import line_search
-from .blocks import homogeneous
 from .frame import Frame, unit_rows
 from .iteration import AbstractShallowIteration
 from .network import ShallowReLU
 from .operators import layer_rows, mass_rows
-from .samples import Samples
+from .samples import Samples, homogeneous
 
 # The line search scans these steps, then zooms in round the best, quartering the gap.
 _STEPS = np.concatenate([[0], 2 ** np.arange(-30, 10.5, 0.5)])
@@ -79,13 +78,13 @@ class BlockGaussSeidel(AbstractShallowIteration):
         moving = jnp.abs(c) > len(c) * eps * jnp.max(jnp.abs(c))
         columns = 1 if len(points) == 1 else len(y)
         layer = jnp.where(moving[:, None, None], layer_rows(planes, y)[:, :columns], 0)
-        s = self._solve(layer.reshape(-1, len(values)), values - linear @ basis)
+        s = self._solve(layer.reshape(-1, len(values)), values - dot(linear, basis))
         direction = jnp.where(moving[:, None], s.reshape(-1, columns) / c[:, None], 0)
         direction = jnp.pad(direction, ((0, 0), (0, len(y) - columns)))
 
         def loss(step: Array) -> Array:
             return jnp.sum(
-                (linear @ mass_rows(planes + step * direction, y) - values) ** 2
+                (dot(linear, mass_rows(planes + step * direction, y)) - values) ** 2
             )
 
         step, _ = line_search(loss, jnp.asarray(_STEPS, c.dtype), _ZOOMS)
@@ -97,9 +96,9 @@ class BlockGaussSeidel(AbstractShallowIteration):
         """The normal equations, by a truncated SVD."""
         eps = float(jnp.finfo(rows.dtype).eps)
         cutoff = len(rows) * eps if self.cutoff is None else self.cutoff
-        u, sigma, vt = _svd(rows @ rows.T)
+        u, sigma, vt = _svd(dot(rows, rows.T))
         kept = sigma > cutoff * sigma[0]
-        return jnp.where(kept, (rows @ target) @ u / sigma, 0) @ vt
+        return dot(jnp.where(kept, dot(dot(rows, target), u) / sigma, 0), vt)
 
 
 @one_at_a_time

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..._trees import detached, dtype_of
 from ..adjoint import as_minimum
+from .clusters import has_unresolved_detail
 from .frame import Frame
 from .iteration import AbstractShallowIteration
 from .network import ShallowReLU, with_dtype
@@ -58,8 +59,8 @@ class SgGN(optx.AbstractLeastSquaresSolver):
     is at most `atol`, or when `patience` iterations in a row have together lowered the
     loss by less than the fraction `rtol`. The last means that the search has stopped
     finding better networks, not that none exists. If the search was unable to look, it
-    is a failure: `nonfinite` when no proposal was finite, and `stagnation` when points
-    lie too far from the rest to be resolved with them, or the loss has doubled.
+    is a failure: `nonfinite` when no proposal was finite, and `stagnation` when loss is
+    left within a cluster of points too narrow to resolve, or the loss has doubled.
 
     **Arguments:**
 
@@ -162,7 +163,8 @@ class SgGN(optx.AbstractLeastSquaresSolver):
 
         eps = float(jnp.finfo(dtype_of(y)).eps)
         rounding = 2 * eps * (1 + jnp.abs(frame.mean) / frame.deviation)
-        exact = jnp.sqrt(before) <= jnp.maximum(rounding, self.goal / unit)
+        at_goal = jnp.sqrt(before) <= self.goal / unit
+        exact = at_goal | (jnp.sqrt(before) <= rounding)
         # Near the rounding of terms that cancel, small gains are luck.
         negligible = before <= eps**1.5
         patience = jnp.where(negligible, min(self.patience, 2), self.patience)
@@ -175,12 +177,13 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         progress = loss < factor * state.mark
 
         codes = optx.RESULTS
-        blind = frame.reach > eps**-0.5 / 4
         risen = before > jnp.maximum(2 * state.mark, eps)
         stall = codes.promote(lx.RESULTS.stagnation)
-        result = codes.where(blind | risen, stall, codes.successful)
+        result = codes.where(risen, stall, codes.successful)
         result = codes.where(state.searched, result, codes.nonfinite)
         result = codes.where(done & ~exact & ~negligible, result, codes.successful)
+        blind = has_unresolved_detail(samples, old, frame, done & ~at_goal)
+        result = codes.where(blind, stall, result)
         result = codes.where(jnp.isfinite(loss), result, codes.nonfinite)
         state = SgGNState(
             frame=frame,

@@ -14,12 +14,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._checks import check_fits
-from ..._workarounds import one_at_a_time
-from .blocks import homogeneous, in_blocks
+from ..._workarounds import dot, one_at_a_time
 from .frame import Frame, unit_rows
 from .geometry import KEEP, ORIENT, PRUNE, AbstractGeometry, Fit, Model, Part, Stage
 from .network import ShallowReLU
-from .samples import Samples
+from .samples import Samples, homogeneous
 
 # A plane is damped by this multiple of its curvature, which is first raised by this
 # many roundings so that it is positive.
@@ -57,7 +56,10 @@ class Space(AbstractGeometry):
             [homogeneous(points), values[None], weights[None] ** 0.5]
         )
         shuffle = np.random.default_rng(0).permutation(count).astype(np.int32)
-        self.blocks = in_blocks(rows[:, shuffle], size)
+        # Each block is a fair subsample. The padding has no weight.
+        blocks = -(-count // size)
+        padded = jnp.pad(rows[:, shuffle], ((0, 0), (0, -count % blocks)))
+        self.blocks = padded.reshape(len(rows), blocks, -1).swapaxes(0, 1)
 
     @property
     def block_count(self) -> int:
@@ -85,7 +87,7 @@ class Space(AbstractGeometry):
 
         def add(index: Array, total: Array) -> Array:
             rows = self._rows(model, (part[0] + index) % len(self.blocks))
-            return total + rows @ rows.T
+            return total + dot(rows, rows.T)
 
         count = jnp.minimum(part[1], len(self.blocks))
         total = jax.lax.fori_loop(0, count, add, jnp.zeros((unknowns + 1,) * 2, dtype))
@@ -93,24 +95,24 @@ class Space(AbstractGeometry):
         gram, gradient, loss = total[:-1, :-1], total[-1, :-1], total[-1, -1]
 
         basis = _linear_basis(model, free)
-        cross = gram @ basis
-        inverse_root = _inverse_root(basis.T @ cross)
-        half = inverse_root @ (gradient @ basis)
-        change = half @ inverse_root
+        cross = dot(gram, basis)
+        inverse_root = _inverse_root(dot(basis.T, cross))
+        half = dot(inverse_root, dot(gradient, basis))
+        change = dot(half, inverse_root)
         spread = jnp.sum(inverse_root**2, axis=0)
         coefficients = model.coefficients + change[width:]
         return Fit(
             model._replace(
                 coefficients=coefficients, affine=model.affine + change[:width]
             ),
-            jnp.maximum(loss - half @ half, jnp.finfo(dtype).eps * loss),
+            jnp.maximum(loss - dot(half, half), jnp.finfo(dtype).eps * loss),
             jnp.where(model.active, coefficients**2 / spread[width:], jnp.inf),
             1 / spread[1:width],
             (
                 gram,
-                gradient - cross @ change,
+                gradient - dot(cross, change),
                 inverse_root,
-                _metric(model.planes, gram, inverse_root @ cross.T),
+                _metric(model.planes, gram, dot(inverse_root, cross.T)),
             ),
         )
 
@@ -137,7 +139,7 @@ class Space(AbstractGeometry):
         moved = Model(
             planes, signs * lengths, model.affine + step[:width], model.active
         )
-        return moved, step @ gradient
+        return moved, dot(step, gradient)
 
     def grow(
         self, model: Model, points: Array, picks: Array, draws: Array, boldness: Array
@@ -166,7 +168,7 @@ class Space(AbstractGeometry):
             spread = jnp.sum(root**2, axis=0)
             slot = jnp.argmin(jnp.where(active, (linear**2 / spread)[width:], jnp.inf))
             column = root[:, width + slot]
-            shares = column @ root / spread[width + slot]
+            shares = dot(column, root) / spread[width + slot]
             return (
                 linear - linear[width + slot] * shares,
                 root - jnp.outer(column, shares),
@@ -191,10 +193,12 @@ class Space(AbstractGeometry):
         """y, each Hᵢ·y, and value − u, on one block of points and times √weight."""
         block = self.blocks[index]
         y, values = block[:-2] * block[-1:], block[-2] * block[-1]
-        inputs = model.planes @ y
+        inputs = dot(model.planes, y)
         on = (inputs > 0) & model.active[:, None]
         errors = (
-            values - model.affine @ y - model.coefficients @ jnp.where(on, inputs, 0)
+            values
+            - dot(model.affine, y)
+            - dot(model.coefficients, jnp.where(on, inputs, 0))
         )
         layer = jnp.where(on[:, None], y[None], 0).reshape(-1, len(values))
         return jnp.concatenate([y, layer, errors[None]])
@@ -214,11 +218,11 @@ def _metric(
     own = gram[width:, width:].reshape(slots, width, slots, width)
     absorbed = absorbed[:, width:].reshape(-1, slots, width)
     blocks = jnp.einsum("iaib->iab", own)
-    blocks -= jnp.einsum("kia,kib->iab", absorbed, absorbed)
+    blocks -= dot(absorbed.transpose(1, 2, 0), absorbed.transpose(1, 0, 2))
     identity = jnp.eye(width, dtype=gram.dtype)[None]
     blocks += _ROUNDINGS * float(jnp.finfo(gram.dtype).eps) * identity
     across = identity - planes[:, :, None] * planes[:, None]
-    return _STIFFNESS * across @ blocks @ across
+    return dot(dot(_STIFFNESS * across, blocks), across)
 
 
 def _linear_basis(model: Model, free: Bool[Array, ""]) -> Float[Array, "rows linear"]:
