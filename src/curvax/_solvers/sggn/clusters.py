@@ -1,5 +1,7 @@
 """Telling whether the loss lies in clusters too narrow for the search to look into."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +9,13 @@ from jaxtyping import Array, Bool, Float
 
 from ..._trees import binary_scale
 from ..._workarounds import dot
+from .draws import pick
 from .frame import Frame
 from .samples import Samples
 
-# Clusters are looked for round this many points, drawn by loss and by weight.
-_ANCHORS = 64
+# Clusters are looked for round this many points, drawn by loss and by weight, where
+# two of them lie close together.
+_ANCHORS = 128
 # A window on an axis is a cluster if it holds most of the distinct coordinates in one
 # that is 16 times as wide, and so many that chance would hardly put them there.
 _MOST, _FEWEST = 0.85, 5
@@ -34,53 +38,68 @@ def has_unresolved_detail(
     """Whether some of the loss lies in a cluster that is narrower than the resolution.
 
     Noise counts too, since the search cannot tell it from detail there. `residuals` are
-    in the units of the frame. It costs O(dimension · points · log points), or
+    in the units of the frame. It costs at most O(dimension · points · log points), and
     nothing if the answer is not `wanted`.
     """
+    eps = float(jnp.finfo(residuals.dtype).eps)
 
     def search() -> Bool[Array, ""]:
         weights = samples.weights / frame.total_weight
-        rounding = _ROUNDINGS * float(jnp.finfo(weights.dtype).eps) * samples.values
-        fitted = jnp.abs(residuals) <= weights**0.5 * jnp.abs(
-            rounding / frame.deviation
-        )
-        errors = jnp.where(fitted, 0, residuals)
-        loss = jnp.sum(errors**2)
-        running = jnp.cumsum(errors**2 / jnp.where(loss > 0, loss, 1) + weights)
-        quantiles = (np.arange(_ANCHORS, dtype=weights.dtype) + 0.5) / _ANCHORS
-        anchors = jnp.searchsorted(running, quantiles * running[-1])
+        rounding = _ROUNDINGS * eps * jnp.abs(samples.values) / frame.deviation
+        errors = jnp.where(jnp.abs(residuals) > weights**0.5 * rounding, residuals, 0)
+        loss, resolution = jnp.sum(errors**2), _resolution(frame)
+        shares = errors**2 / jnp.where(loss > 0, loss, 1) + weights
         coordinates = jnp.where(weights[None] > 0, samples.points.T, jnp.inf)
-        places = _places(coordinates, frame)
+        anchors = coordinates[:, pick(shares, jnp.int32(0), _ANCHORS)]
+        apart = jnp.abs(anchors[:, None] - anchors[:, :, None])
+        suspects = jnp.any((apart > 0) & (apart < 2 * resolution[:, None, None]), 2)
 
         def hides_detail(inside: Bool[Array, " points"]) -> Bool[Array, ""]:
             # In units of the cluster's own values, whose squares then cannot underflow.
             values = jnp.where(inside, samples.values, 0)
-            unit = binary_scale(values)
+            unit, total = binary_scale(values), jnp.sum(weights, where=inside)
+            variance = _variance(values / unit, jnp.where(inside, weights / total, 0))
             ratio = unit / frame.deviation
-            total = jnp.sum(weights, where=inside)
-            shares = jnp.where(inside, weights / total, 0)
-            variance = _variance(values / unit, shares)
-            left = jnp.sum((errors / ratio) ** 2, where=inside) / total
-            eps = float(jnp.finfo(unit.dtype).eps)
-            # A loss below eps is the rounding of larger values, and excuses nothing.
+            left = jnp.sum(jnp.where(inside, errors / ratio, 0) ** 2) / total
             material = jnp.minimum(left, variance) * ratio**2 > _IMMATERIAL * loss
-            return (
-                (variance > (_ROUNDINGS * eps) ** 2)
-                & (left > _UNEXPLAINED * variance)
-                & (material | (loss <= eps))
+            # A loss below eps is not for lack of neurons, so it counts wherever it is.
+            return (variance > (_ROUNDINGS * eps) ** 2) & jnp.where(
+                loss <= eps,
+                loss / ratio / ratio > _UNEXPLAINED * variance,
+                material & (left > _UNEXPLAINED * variance),
             )
 
-        def look_round(anchor: Array) -> Bool[Array, " dimension"]:
-            centres = coordinates[:, anchor]
-            widths = jax.vmap(_half_width)(*places, centres, _resolution(frame))
-            inside = jnp.abs(coordinates - centres[:, None]) < widths[:, None]
-            return jax.vmap(hides_detail)(inside)
+        def look_closer() -> Bool[Array, ""]:
+            places, distinct = _places(coordinates, frame)
 
-        return jnp.any(jax.lax.map(look_round, anchors))
+            def look_at_next(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                suspects, _ = carry
+                axis, anchor = jnp.divmod(jnp.argmax(suspects), _ANCHORS)
+                centre = anchors[axis, anchor]
+                width = _half_width(
+                    places[axis], distinct[axis], centre, resolution[axis]
+                )
+                inside = jnp.abs(coordinates[axis] - centre) < width
+                found = _only_if(width > 0, lambda: hides_detail(inside))
+                return suspects.at[axis, anchor].set(False), found
 
-    # Under `vmap` a `cond` would search at every step. A loop waits until one wants it.
+            return jax.lax.while_loop(
+                lambda carry: jnp.any(carry[0]) & ~carry[1],
+                look_at_next,
+                (suspects, jnp.array(False)),
+            )[1]
+
+        return _only_if(jnp.any(suspects), look_closer)
+
+    return _only_if(wanted, search)
+
+
+def _only_if(condition: Bool[Array, ""], test: Callable[[], Array]) -> Bool[Array, ""]:
+    """`condition and test()`. Under `vmap` a `cond` would always run the test."""
     no = jnp.array(False)
-    return jax.lax.while_loop(lambda s: s[0], lambda _: (no, search()), (wanted, no))[1]
+    return jax.lax.while_loop(lambda s: s[0], lambda _: (no, test()), (condition, no))[
+        1
+    ]
 
 
 def _resolution(frame: Frame) -> Float[Array, " dimension"]:
