@@ -1,10 +1,11 @@
-"""float32 is float32 on a GPU, which by default rounds a product's operands to ten bits.
+"""float32 is float32 on a GPU, where a product rounds to ten bits by default.
 
 Programs are lowered for CUDA and read, but not compiled, so no GPU is needed.
 """
 
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,19 @@ HIGHEST = jax.lax.Precision.HIGHEST
 ROWS, COLUMNS = 400, 150  # Too many for a dense shortcut to stand in for the iteration.
 DATA = jax.ShapeDtypeStruct((ROWS, COLUMNS), np.float32)
 KEY = jax.random.key(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _without_callbacks():
+    """Run-time errors call back to Python, and that cannot be lowered without a GPU."""
+
+    def blank(_, shapes, *args, **kwargs):
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+
+    jax.clear_caches()
+    with mock.patch("jax.pure_callback", blank):
+        yield
+    jax.clear_caches()
 
 
 def precisions(function):

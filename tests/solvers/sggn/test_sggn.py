@@ -250,6 +250,11 @@ def test_a_huge_value_does_not_excuse_a_loss_of_detail(dimension, distance):
     assert solve_in_box(x, values).result != optx.RESULTS.successful
 
 
+def test_an_error_at_a_far_point_does_not_excuse_a_loss_of_detail():
+    for seed in range(12):
+        assert solve_in_box(*teacher(seed, 1, far=1e12)).result == STAGNATION
+
+
 @both
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_distant_clusters_without_detail_are_fitted(dimension, dtype):

@@ -22,9 +22,10 @@ _MOST, _FEWEST = 0.85, 5
 # The windows, as multiples of the resolution. The last two are only for comparison.
 _WINDOWS = 4.0 ** np.arange(-5, 3)
 # The search did see into a cluster if it left less than this share of its variance.
-_UNEXPLAINED = 1e-5
-# Detail is immaterial if its mean square is less than this share of the loss.
-_IMMATERIAL = 1e-2
+_UNEXPLAINED = 1e-6
+# Detail is immaterial if its mean square is less than this share of the loss, unless
+# its cluster is the bulk of the samples, with this share of their weight.
+_IMMATERIAL, _BULK = 1e-2, 0.9
 # Numbers that differ by this many roundings are the same.
 _ROUNDINGS = 4
 
@@ -66,7 +67,7 @@ def has_unresolved_detail(
             return (variance > (_ROUNDINGS * eps) ** 2) & jnp.where(
                 loss <= eps,
                 loss / ratio / ratio > _UNEXPLAINED * variance,
-                material & (left > _UNEXPLAINED * variance),
+                (material | (total > _BULK)) & (left > _UNEXPLAINED * variance),
             )
 
         def look_closer() -> Bool[Array, ""]:
