@@ -26,7 +26,7 @@ def line_search(
     loss is finite, the result is (lengths[0], infinity).
     """
     fresh = 2 * len(_QUARTERS)
-    quarters = _QUARTERS.astype(lengths.dtype)
+    quarters = jnp.asarray(_QUARTERS, lengths.dtype)
 
     def scan(zoom: Array, table: tuple[Array, Array]) -> tuple[Array, Array]:
         tried, values = table
