@@ -10,6 +10,7 @@ import numpy as np
 import curvax as cx
 from examples import (
     allen_cahn,
+    hard,
     klein_gordon,
     kovasznay,
     poisson,
@@ -41,6 +42,7 @@ PROBLEMS = {
     ),
     "reaction": reaction.problem,
     "wave": wave.problem,
+    **{f"hard-{name}": pde.problem for name, pde in hard.PDES.items()},
 }
 OTHER_ERRORS = {"vorticity": {"Re = 500": vorticity.error_at_500}}
 

@@ -1,4 +1,4 @@
-"""The command line that the five PDE examples share."""
+"""The command line that the PDE examples share."""
 
 import argparse
 
@@ -6,17 +6,27 @@ import jax
 
 import curvax as cx
 
+L2 = "Relative L2 error"
 
-def main(name, problem, paper_size, draw, **training):
-    """Train, print the error, save `name`.png and return the parameters."""
+
+def parser_for(name):
     parser = argparse.ArgumentParser(f"python -m examples.{name}")
-    parser.add_argument("--paper", action="store_true", help="use the paper's size")
     parser.add_argument("--seconds", type=float, default=300, help="the time budget")
     parser.add_argument("--checkpoint", help="a file to save to, and to resume from")
-    options = parser.parse_args()
+    return parser
 
-    jax.config.update("jax_enable_x64", True)
+
+def main(name, problem, paper_size, draw, **training):
+    parser = parser_for(name)
+    parser.add_argument("--paper", action="store_true", help="use the paper's size")
+    options = parser.parse_args()
     size = paper_size if options.paper else {}
+    return train_and_draw(name, problem, size, draw, options, **training)
+
+
+def train_and_draw(name, problem, size, draw, options, measure=L2, **training):
+    """Train, print the error, save `name`.png and return the parameters."""
+    jax.config.update("jax_enable_x64", True)
     residuals, params, args, error = problem(jax.random.key(0), **size)
     run = cx.train(
         residuals,
@@ -28,7 +38,7 @@ def main(name, problem, paper_size, draw, **training):
         checkpoint=options.checkpoint,
         **training,
     )
-    print(f"Relative L2 error: {error(run.value):.1e}")
+    print(f"{measure}: {error(run.value):.1e}")
     draw(run.value, f"{name}.png")
     print(f"Saved {name}.png.")
     return run.value
