@@ -23,6 +23,7 @@ nav:
   - Solving:
       - hfngd.md
       - curve-fits.md
+      - extending.md
       - training.md
       - fast-residuals.md
       - scaling.md

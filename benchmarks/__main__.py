@@ -15,6 +15,7 @@ RACES = (
     "interfaces",
     "shallow",
     "fits",
+    "starts",
 )
 
 if __name__ == "__main__":

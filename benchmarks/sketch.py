@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import curvax as cx
-from curvax._operators.kernel import _BLOCK, lower_kernel
+from curvax._operators.kernel import _BLOCK, Rows
 from examples import kovasznay
 from examples.networks import forward_laplacian, nested_laplacian
 
@@ -30,8 +30,12 @@ def sketch(jacobian, key):
     return cx.row_sketch(jacobian, RANK, key=key).factor
 
 
+def gram(rows, scale):
+    return Rows(rows, scale).gram()
+
+
 def with_gram(jacobian, key, scale):
-    return lower_kernel(sketch(jacobian, key), scale, RANK)
+    return gram(sketch(jacobian, key), scale)
 
 
 def main():
@@ -48,7 +52,7 @@ def main():
         times = (
             seconds(lambda operator, v: operator.mv(v), operator, params),
             seconds(sketch, operator.jacobian, key),
-            seconds(lower_kernel, sketch(operator.jacobian, key), scale, RANK),
+            seconds(gram, sketch(operator.jacobian, key), scale),
             seconds(with_gram, operator.jacobian, key, scale),
         )
         rate = 2 * SIDE**3 / seconds(jnp.matmul, square, square)

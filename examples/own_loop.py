@@ -3,7 +3,6 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import lineax as lx
 import optimistix as optx
 
 import curvax as cx
@@ -15,19 +14,13 @@ from . import poisson
 def step(residuals, params, args, damping, key):
     """The next iterate, and whether it lowers the loss."""
     operator = cx.GaussNewtonLinearOperator(residuals, params, args, damping)
-    sketch = cx.row_sketch(operator.jacobian, 512, key=key)
-    direction = lx.linear_solve(
-        operator,
-        operator.jacobian.T.mv(operator.residual),
-        cx.PCG(rtol=1e-3, max_steps=20, truncate=True),
-        options={
-            "preconditioner": cx.WoodburyLinearOperator(sketch, damping).inverse()
-        },
-    ).value
+    woodbury = cx.WoodburyLinearOperator(operator.sketch(512, key=key), damping)
+    # A preconditioner need not be accurate, so one pass over the sketch will do.
+    preconditioner = woodbury.factor(refine=False).inverse()
+    direction = operator.least_squares(operator.residual, preconditioner).value
     trial = jax.tree.map(jnp.subtract, params, direction)
-    return trial, optx.two_norm(residuals(trial, args)) < optx.two_norm(
-        operator.residual
-    )
+    size = optx.two_norm(residuals(trial, args))
+    return trial, size < optx.two_norm(operator.residual)
 
 
 def train(residuals, params, args, steps):

@@ -25,6 +25,7 @@ from ._linalg.eigen.orthogonal_iteration import (
 from ._linalg.hessian import HessianSolver as HessianSolver
 from ._linalg.pcg import PCG as PCG
 from ._linalg.sketched_pcg import SketchedPCG as SketchedPCG
+from ._operators.cgls import LeastSquaresStep as LeastSquaresStep
 from ._operators.gauss_newton import (
     GaussNewtonLinearOperator as GaussNewtonLinearOperator,
 )
@@ -35,24 +36,31 @@ from ._operators.low_rank import (
 from ._operators.sketch import RowSketch as RowSketch
 from ._operators.sketch import gram_diagonal as gram_diagonal
 from ._operators.sketch import row_sketch as row_sketch
+from ._operators.woodbury import (
+    WoodburyInverseLinearOperator as WoodburyInverseLinearOperator,
+)
 from ._operators.woodbury import WoodburyLinearOperator as WoodburyLinearOperator
+from ._solvers.hfngd.controls.base import AbstractStepControl as AbstractStepControl
+from ._solvers.hfngd.controls.base import Step as Step
 from ._solvers.hfngd.controls.bold import BoldControl as BoldControl
 from ._solvers.hfngd.controls.cautious import CautiousControl as CautiousControl
 from ._solvers.hfngd.controls.line_search import LineSearchControl as LineSearchControl
+from ._solvers.hfngd.curvature import AbstractCurvature as AbstractCurvature
+from ._solvers.hfngd.curvature import AbstractDampedSystem as AbstractDampedSystem
+from ._solvers.hfngd.curvature import Direction as Direction
+from ._solvers.hfngd.iteration import HFNGDState as HFNGDState
 from ._solvers.hfngd.model import Model as Model
-from ._solvers.hfngd.parts import SKETCH as SKETCH
-from ._solvers.hfngd.parts import AbstractCurvature as AbstractCurvature
-from ._solvers.hfngd.parts import (
-    AbstractPreconditionerPolicy as AbstractPreconditionerPolicy,
-)
-from ._solvers.hfngd.parts import AbstractStepControl as AbstractStepControl
-from ._solvers.hfngd.parts import Report as Report
+from ._solvers.hfngd.policies.base import SKETCH as SKETCH
 from ._solvers.hfngd.policies.dense import DensePolicy as DensePolicy
-from ._solvers.hfngd.policies.diagonal import DiagonalPolicy as DiagonalPolicy
-from ._solvers.hfngd.policies.diagonal import IdentityPolicy as IdentityPolicy
 from ._solvers.hfngd.policies.eigen import EigenPolicy as EigenPolicy
+from ._solvers.hfngd.policies.function import DiagonalPolicy as DiagonalPolicy
+from ._solvers.hfngd.policies.function import IdentityPolicy as IdentityPolicy
 from ._solvers.hfngd.policies.sketch import SketchPolicy as SketchPolicy
 from ._solvers.hfngd.solver import HFNGD as HFNGD
+from ._solvers.hfngd.stopping import AbstractStoppingRule as AbstractStoppingRule
+from ._solvers.hfngd.stopping import StoppingRule as StoppingRule
+from ._solvers.hfngd.summary import Summary as Summary
+from ._solvers.hfngd.verdicts import STOP as STOP
 from ._solvers.sggn.iteration import (
     AbstractShallowIteration as AbstractShallowIteration,
 )

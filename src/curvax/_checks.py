@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
+import numpy as np
 from jax.core import Tracer
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
@@ -62,14 +63,14 @@ def checked_damping(
     """`damping` as a scalar ≥ 0. A traced one is checked only `at_run_time`."""
     if jnp.ndim(damping) != 0:
         raise ValueError(f"`{name}` has shape {jnp.shape(damping)}. Pass one number.")
-    with jax.ensure_compile_time_eval():
-        damping = jnp.asarray(damping, dtype)
-        bad = ~((damping >= 0) & jnp.isfinite(damping))
-    if isinstance(bad, Tracer) and not at_run_time:
+    message = f"`{name}` is negative or not finite. Pass a number ≥ 0."
+    if not isinstance(damping, Tracer):
+        error_if(None, not 0 <= np.asarray(damping, dtype) < np.inf, message)
+        return jnp.asarray(damping, dtype)
+    damping = jnp.asarray(damping, dtype)
+    if not at_run_time:
         return damping
-    return error_if(
-        damping, bad, f"`{name}` is negative or not finite. Pass a number ≥ 0."
-    )
+    return error_if(damping, ~((damping >= 0) & jnp.isfinite(damping)), message)
 
 
 def finite_residual(value: PyTree, residual: PyTree[Array]) -> PyTree:

@@ -1,7 +1,7 @@
 """The loop over a long axis, a chunk at a time, which bounds the working memory."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -48,3 +48,14 @@ def over_chunks(
         return visit(jnp.int32(0), carry)
     numbers = jnp.arange(count, dtype=jnp.int32)
     return jax.lax.scan(lambda carry, i: (visit(i, carry), None), carry, numbers)[0]
+
+
+def sum_over_chunks(fn: Callable[[Chunk], Any], length: int, most: int) -> Any:
+    """The sum of `fn`'s pytrees, for an `fn` that leaves out what is not `new`."""
+
+    def add(total: Any, chunk: Chunk) -> Any:
+        return fn(chunk) if total is None else jax.tree.map(jnp.add, total, fn(chunk))
+
+    shapes = jax.eval_shape(lambda: over_chunks(add, None, min(length, 1), 1))
+    zeros = None if length <= most else jax.tree.map(jnp.zeros_like, shapes)
+    return over_chunks(add, zeros, length, most)

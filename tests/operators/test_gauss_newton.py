@@ -292,3 +292,22 @@ def test_bad_input_names_the_cause():
             bad()
     with pytest.raises(eqx.EquinoxRuntimeError, match="negative eigenvalue"):
         make(metric=weights(jnp.array([1.0, -0.01, 1.0]))).sketch(2, key=KEY)
+
+
+@pytest.mark.parametrize("preconditioned", [False, True])
+def test_least_squares_gives_the_damped_solution(preconditioned):
+    rng = np.random.default_rng(0)
+    matrix, b = rng.normal(size=(60, 12)) * np.logspace(0, 2, 12), rng.normal(size=60)
+    operator = cx.GaussNewtonLinearOperator(
+        lambda y, _: {"r": matrix @ jnp.append(*y)}, (np.ones(5), np.ones(7)), None, 0.3
+    )
+    sketch = operator.sketch(48, key=jax.random.key(0))
+    inverse = cx.WoodburyLinearOperator(sketch, 0.3).inverse()
+    found = operator.least_squares(
+        {"r": b}, inverse if preconditioned else None, rtol=1e-12, max_steps=100
+    )
+    x = np.linalg.solve(matrix.T @ matrix + 0.3 * np.eye(12), b @ matrix)
+    assert found.converged and (found.num_steps <= 14) == preconditioned
+    assert_allclose(np.append(*found.value), x, atol=1e-10)
+    assert_allclose(found.gain, 1 - np.sum((matrix @ x - b) ** 2) / (b @ b))
+    assert_allclose(np.append(*found.gradient), b @ matrix / np.linalg.norm(b))

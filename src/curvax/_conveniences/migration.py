@@ -18,7 +18,7 @@ from .stepping import Position, Solver
 class _Lineage(NamedTuple):
     """The revision of a solver's state today, and what it takes from earlier ones.
 
-    `sources` maps a revision to pairs of a path today and the path in that revision.
+    `sources` maps a revision to pairs of how a path begins today and how it did then.
     """
 
     revision: int
@@ -29,7 +29,16 @@ class _Lineage(NamedTuple):
 _LASTING = ".state.steps", ".state.stats["
 # Files of format 1 hold revision 0.
 _LINEAGES = {
-    HFNGD: _Lineage(1, {0: {".state.control.damping": ".state.control.damping"}}),
+    HFNGD: _Lineage(
+        1,
+        {
+            0: {
+                ".state.parts.policy.": ".state.policy.",
+                ".state.parts.control.": ".state.control.",
+                ".state.start": ".state.watch.start",
+            }
+        },
+    ),
     SgGN: _Lineage(0, {}),
 }
 
@@ -56,5 +65,7 @@ def migrated(
     lineage = _lineage(solver)
     sources = lineage.sources.get(revision, {}) if lineage else {}
     kept = {path: x for path, x in stored.items() if path.startswith(_LASTING)}
-    kept |= {new: stored[old] for new, old in sources.items() if old in stored}
+    for new, old in sources.items():
+        moved = (path for path in stored if path.startswith(old))
+        kept |= {new + path.removeprefix(old): stored[path] for path in moved}
     return filled(fresh, kept)

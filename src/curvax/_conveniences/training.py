@@ -15,6 +15,8 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
 from .._checks import real_arrays
+from .._solvers.hfngd.iteration import HFNGDState
+from .._solvers.hfngd.verdicts import STOP, result_of
 from .archive import PathLike
 from .checkpoints import History, Store, settings_of
 from .inputs import (
@@ -38,12 +40,8 @@ _MESSAGES: dict[Reason | None, str] = {
     "interrupt": "Interrupted.",
 }
 _ADVICE = [
-    (optx.RESULTS.successful, "Converged: the solver's stopping rule was met."),
-    (
-        optx.RESULTS.nonfinite,
-        "The residual or its Jacobian is not finite. Look for NaN or inf in the data, "
-        "and start inside the function's domain.",
-    ),
+    (optx.RESULTS.successful, STOP[STOP.converged]),
+    (optx.RESULTS.nonfinite, STOP[STOP.nonfinite]),
     (
         optx.RESULTS.nonlinear_divergence,
         "Diverged: the solver stopped far above the least loss. Try a damped solver, "
@@ -85,6 +83,15 @@ class Training:
         """Why the run ended, and what to try."""
         if self.reason != "solver":
             return _MESSAGES[self.reason]
+        verdict = (
+            self.state.stats["stop"] if isinstance(self.state, HFNGDState) else None
+        )
+        if (
+            verdict is not None
+            and verdict != STOP.running
+            and self.result == result_of(verdict)
+        ):
+            return STOP[verdict]
         known = (text for code, text in _ADVICE if self.result == code)
         return next(known, optx.RESULTS[self.result])
 

@@ -232,7 +232,8 @@ def _preconditioner(
 
     # Starting from a blank, the loop holds the only factorisation to be compiled.
     blank = jax.tree.map(jnp.zeros_like, eqx.filter_eval_shape(factored.inverse))
-    blank = eqx.tree_at(lambda x: x.operator, blank, factored.with_damping(1 / _RISE))
+    first = factored, factored.damping / _RISE
+    blank = eqx.tree_at(lambda x: (x.operator, x.damping), blank, first)
     start = blank, jnp.asarray(_RISE, scale.dtype)
     return jax.lax.while_loop(lambda last: last[1] > 1, raised, start)[0]
 

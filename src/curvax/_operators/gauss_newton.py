@@ -5,21 +5,29 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import lineax as lx
-from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._checks import (
+    check_count,
     check_real_operator,
     check_shapes,
     checked_damping,
     finite_residual,
     real_arrays,
 )
-from .._trees import Structure, dtype_of, structure_of
+from .._trees import (
+    Structure,
+    detached,
+    dtype_of,
+    flat_mv,
+    ravel,
+    structure_of,
+    unravel,
+)
 from .base import AbstractSymmetricOperator, conformed
-from .jacobian import ScaledJacobian, linearise
+from .cgls import LeastSquaresStep, cgls
+from .jacobian import ScaledJacobian, flat_products, linearise
 from .metric import blocks_of
 from .sketch import RowSketch, diagonal_by_rows, plan_of, weighted_sketch
 
@@ -107,9 +115,7 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
     def with_damping(self, damping: ArrayLike) -> Self:
         """This operator with another damping. A traced one is not checked."""
         dtype = dtype_of(self.in_structure())
-        if isinstance(damping, Tracer) and damping.ndim == 0:
-            return self._replace(damping=jnp.asarray(damping, dtype))
-        return self._replace(damping=checked_damping(damping, dtype))
+        return self._replace(damping=checked_damping(damping, dtype, at_run_time=False))
 
     def scaled(self, scale: PyTree[ArrayLike]) -> Self:
         """The operator of J·diag(`scale`), with the same metric and damping.
@@ -130,6 +136,44 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
         and mw numbers. A metric whose program shows no blocks is one block.
         """
         return weighted_sketch(self.jacobian, self.metric, rank, key, memory)
+
+    def least_squares(
+        self,
+        b: PyTree[Array],
+        preconditioner: lx.AbstractLinearOperator | None = None,
+        *,
+        rtol: ArrayLike = 0.1,
+        max_steps: int = 30,
+        euclidean: bool = False,
+    ) -> LeastSquaresStep:
+        """A truncated solve for the x of least ‖Jx − b‖² + damping·‖x‖², by CGLS.
+
+        With the residual for b, −x is the Gauss-Newton step. The run ends at
+        `max_steps`, or once the residual of the normal equations has fallen by `rtol`,
+        in the norm of the `preconditioner` unless `euclidean`. Either way x is
+        returned, and passes no derivative. `PCG` is checked, and can be differentiated.
+        """
+        if self.metric is not None:
+            raise ValueError("`least_squares` takes no `metric`. Solve with `PCG`.")
+        check_count(max_steps, "max_steps")
+        check_shapes(b, self.jacobian.out_structure(), "`b`")
+        fixed, b, preconditioner = detached((self, b, preconditioner))
+        inverse = (lambda v: v) if preconditioner is None else flat_mv(preconditioner)
+        inputs, b = self.in_structure(), ravel(b).astype(self.damping.dtype)
+        found = fixed._cgls(b, inverse, rtol, max_steps, euclidean)
+        trees = (unravel(inputs, x) for x in (found.value, found.gradient))
+        return eqx.tree_at(lambda x: (x.value, x.gradient), found, tuple(trees))
+
+    def _cgls(
+        self,
+        b: Float[Array, " m"],
+        precondition: Callable[[Float[Array, " n"]], Float[Array, " n"]],
+        *stopping: Any,
+    ) -> LeastSquaresStep:
+        push, pull = flat_products(self.jacobian)
+        return cgls(
+            push, pull, self.damping, precondition, b, self.in_size(), *stopping
+        )
 
     @classmethod
     def _of(cls, **fields: Any) -> Self:

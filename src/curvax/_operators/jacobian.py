@@ -1,5 +1,6 @@
 """Linearise a function once, whichever modes of differentiation it allows."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from jax.extend import core
 from jaxtyping import Array, Float, PyTree
 
 from .._checks import check_fits
+from .._devices import Devices
 from .._trees import Structure, dtype_of, ravel, size_of, structure_of, unravel
-from .._workarounds import dot
+from .._workarounds import compiled_once, dot
 from .base import check_dense_fits, conformed, map_in_chunks
 
 
@@ -114,6 +116,24 @@ class ScaledJacobian(lx.ComposedLinearOperator):
     def as_matrix(self) -> Float[Array, "m n"]:
         matrix = self.operator1.as_matrix()
         return matrix * ravel(self.operator2.diagonal).astype(matrix.dtype)[None]  # pyright: ignore
+
+
+def flat_products(jacobian: lx.AbstractLinearOperator) -> tuple[Callable, Callable]:
+    """v ↦ Jv and w ↦ Jᵀw on flat vectors, which are whole on every device."""
+    if isinstance(jacobian, ScaledJacobian):
+        push, pull = flat_products(jacobian.operator1)
+        scale = lx.diagonal(jacobian.operator2)
+        return lambda v: push(scale * v), lambda w: scale * pull(w)
+    whole = Devices(jacobian).replicate
+
+    def flat(mv: Callable, structure: Structure) -> Callable[[Array], Array]:
+        def product(v: Array) -> Array:
+            return whole(ravel(whole(mv(unravel(structure, whole(v))))).astype(v.dtype))
+
+        return functools.partial(compiled_once, product)
+
+    push = flat(jacobian.mv, jacobian.in_structure())
+    return push, flat(lambda w: jacobian.T.mv(w), jacobian.out_structure())
 
 
 @lx.materialise.register(_Jacobian)

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._chunks import Chunk, over_chunks
+from .._chunks import Chunk, sum_over_chunks
 from .._devices import Devices
 from .._rows.cost import BLOCK_ENTRIES
 from .._workarounds import (
+    ByColumns,
     chunk_entries,
     dot,
     one_at_a_time,
@@ -45,31 +46,23 @@ class Rows(NamedTuple):
         return self.scale * Devices(self.matrix).gather(dot(z, self.matrix))
 
     def gram(self) -> Square:
-        """The lower triangle of YYᵀ, in k²n operations. The rest is arbitrary."""
-        return Devices(self.matrix).sum_over_columns(_lower_gram, *self)
+        """The upper triangle of YYᵀ, in k²n operations. The rest is arbitrary."""
+        return Devices(self.matrix).sum_over_columns(_upper_gram, *self)
 
 
-def _lower_gram(matrix: Float[Array, "k n"], scale: Float[Array, " n"]) -> Square:
+def _upper_gram(matrix: Float[Array, "k n"], scale: Float[Array, " n"]) -> Square:
     k, n = matrix.shape
-    cuts = list(range(_BLOCK, k, _BLOCK))
 
-    def add(total: list[list[Array]], chunk: Chunk) -> list[list[Array]]:
-        part = chunk.of(matrix, 1) * jnp.where(chunk.new, chunk.of(scale), 0)[None]
+    def products(chunk: Chunk) -> list[list[Array]]:
+        weights = jnp.where(chunk.new, chunk.of(scale), 0)[None]
+        blocks = jnp.split(chunk.of(matrix, 1), list(range(_BLOCK, k, _BLOCK)))
         # The barrier stops XLA from scaling a block again for each of its products.
-        blocks = jax.lax.optimization_barrier(jnp.split(part, cuts))
-        products = [
-            [dot(a, b.T) for b in blocks[: i + 1]] for i, a in enumerate(blocks)
-        ]
-        return jax.tree.map(jnp.add, total, products)
+        blocks = jax.lax.optimization_barrier([block * weights for block in blocks])
+        return [[dot(a, b.T) for b in blocks[i:]] for i, a in enumerate(blocks)]
 
-    sizes = [min(_BLOCK, k - start) for start in range(0, k, _BLOCK)]
-    zeros = [
-        [jnp.zeros((a, b), matrix.dtype) for b in sizes[: i + 1]]
-        for i, a in enumerate(sizes)
-    ]
-    total = over_chunks(add, zeros, n, chunk_entries(BLOCK_ENTRIES) // k)
+    total = sum_over_chunks(products, n, chunk_entries(BLOCK_ENTRIES) // k)
     strips = map(jnp.hstack, total)
-    return jnp.vstack([jnp.pad(x, ((0, 0), (0, k - x.shape[1]))) for x in strips])
+    return jnp.vstack([jnp.pad(x, ((0, 0), (k - x.shape[1], 0))) for x in strips])
 
 
 class Whitened(NamedTuple):
@@ -93,11 +86,11 @@ class Whitened(NamedTuple):
 class Kernel(eqx.Module):
     """YYᵀ + μI for every μ, or if Y is `whitened`, BBᵀ + μ(LᵀL)⁻¹."""
 
-    gram: Square  # The lower triangle of YYᵀ, or of BBᵀ.
+    gram: Square  # The upper triangle of YYᵀ, or of BBᵀ.
     least_damping: Scalar  # Below this, rounding in `gram` outweighs the damping.
     whitened: Whitened | None = None
 
-    def cholesky(self, damping: Scalar) -> tuple[Square, Scalar]:
+    def cholesky(self, damping: Scalar) -> tuple[ByColumns, Scalar]:
         """The lower factor at this damping, or at the least that rounding allows."""
         least = jnp.maximum(damping, self.least_damping)
         metric = None if self.whitened is None else self.whitened.metric
@@ -107,7 +100,7 @@ class Kernel(eqx.Module):
 def squared_kernel(rows: Rows) -> Kernel:
     """YYᵀ itself, which resolves dampings down to eps times its trace."""
     gram, info = rows.gram(), jnp.finfo(rows.matrix.dtype)
-    return Kernel(gram, jnp.maximum(info.eps / 4 * jnp.trace(gram), info.tiny))
+    return Kernel(gram, jnp.maximum(info.eps / 4 * jnp.trace(gram), _RISE * info.tiny))
 
 
 def refined_kernel(rows: Rows, damping: Scalar) -> Kernel:
@@ -120,10 +113,10 @@ def refined_kernel(rows: Rows, damping: Scalar) -> Kernel:
     info, ones = jnp.finfo(y.dtype), jnp.ones(n, y.dtype)
     reduction, y = qr(y) if k > n else (None, y)
     gram = Rows(y, ones).gram()
-    least = jnp.maximum(info.eps**2 * jnp.trace(gram), info.tiny)
+    least = jnp.maximum(info.eps**2 * jnp.trace(gram), _RISE * info.tiny)
     rounding = len(y) * info.eps * jnp.diag(gram)
     shifts = jnp.diag(jnp.maximum(damping, least) + rounding)
-    lower, _ = _shifted_cholesky(gram, shifts, jnp.ones_like(least))
+    lower = _shifted_cholesky(gram, shifts, jnp.ones_like(least))[0].matrix
     whitener = solve_lower(lower, jnp.eye(len(y), dtype=y.dtype))
     y, metric = solve_lower(lower, y), dot(whitener, whitener.T)
     return Kernel(Rows(y, ones).gram(), least, Whitened(reduction, lower, y, metric))
@@ -132,17 +125,17 @@ def refined_kernel(rows: Rows, damping: Scalar) -> Kernel:
 @one_at_a_time
 def _shifted_cholesky(
     gram: Square, metric: Square | None, first: Scalar
-) -> tuple[Square, Scalar]:
+) -> tuple[ByColumns, Scalar]:
     """The factor of `gram` + shift·`metric`, and the shift from `first` up it took."""
-    metric = jnp.eye(len(gram), dtype=gram.dtype) if metric is None else metric
 
-    def attempt(last: tuple[Square, Scalar, Array]) -> tuple[Square, Scalar, Array]:
-        shift = jnp.where(last[2] == 0, first, _RISE * last[1])
-        lower = jax.lax.linalg.cholesky(gram + shift * metric, symmetrize_input=False)
-        return lower, shift, last[2] + 1
+    def attempt(last: tuple[ByColumns, Scalar]) -> tuple[ByColumns, Scalar]:
+        shift = _RISE * last[1]
+        unit = jnp.eye(len(gram), dtype=gram.dtype) if metric is None else metric
+        lower = jax.lax.linalg.cholesky((gram + shift * unit).T, symmetrize_input=False)
+        return ByColumns.of(lower), shift
 
-    def failed(last: tuple[Square, Scalar, Array]) -> Array:
-        return jnp.isnan(last[0][-1, -1]) & (last[2] <= _MOST_RISES)
+    def failed(last: tuple[ByColumns, Scalar]) -> Array:
+        return jnp.isnan(last[0].entries[-1]) & (last[1] < _RISE**_MOST_RISES * first)
 
-    start = jnp.full_like(gram, jnp.nan), first, jnp.int32(0)
-    return jax.lax.while_loop(failed, attempt, start)[:2]
+    start = ByColumns(jnp.full(gram.size, jnp.nan, gram.dtype)), first / _RISE
+    return jax.lax.while_loop(failed, attempt, start)

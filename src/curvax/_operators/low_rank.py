@@ -20,6 +20,10 @@ class AbstractLowRankOperator(AbstractSymmetricOperator):
     def _factor(self) -> Float[Array, "k n"]:
         """A matrix Y with YᵀY equal to this operator."""
 
+    @abc.abstractmethod
+    def _rank(self) -> int:
+        """k."""
+
 
 def _check_axis(vectors: PyTree[Array], axis: int, size: int, message: str) -> None:
     for leaf in jax.tree.leaves(vectors):
@@ -61,6 +65,9 @@ class TruncatedEigenLinearOperator(AbstractLowRankOperator):
             "Drop the negative pairs, or pass their absolute values.",
         )
         self.eigenvalues = jnp.where(values < 0, 0, values)
+
+    def _rank(self) -> int:
+        return len(self.eigenvalues)
 
     def _rows(self) -> Float[Array, "k n"]:
         return jax.vmap(ravel, in_axes=-1)(self.eigenvectors)
@@ -121,6 +128,9 @@ class GramLinearOperator(AbstractLowRankOperator):
 
     def _factor(self) -> Float[Array, "k n"]:
         return self.factor
+
+    def _rank(self) -> int:
+        return len(self.factor)
 
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         product = dot(dot(self.factor, ravel(vector)), self.factor)

@@ -6,7 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from .._checks import (
@@ -17,6 +16,7 @@ from .._checks import (
 )
 from .._chunks import Chunk, over_chunks
 from .._devices import Devices
+from .._random import random_bits
 from .._rows.cost import chunk_size
 from .._rows.dealing import Rounds, place_in_group
 from .._rows.labels import Labels
@@ -124,17 +124,10 @@ def weighted_sketch(
 def _random_bits(
     key: PRNGKeyArray, passes: int, start: int, count: int
 ) -> UInt32[Array, "passes count"]:
-    """A hash of the key, the pass and each place from `start`, in one kernel."""
-    bits = jnp.zeros((passes, count), jnp.uint32)
-    number, place = (
-        jax.lax.broadcasted_iota(bits.dtype, bits.shape, i) for i in (0, 1)
+    """A hash of the key, the pass and each place from `start`."""
+    return random_bits(
+        key, jnp.arange(passes)[:, None], start + jnp.arange(count)[None]
     )
-    first, *rest = jax.random.key_data(key)
-    for word in (first, number, place + start, *rest):
-        bits += word
-        for odd in map(np.uint32, (0x7FEB352D, 0x846CA68B)):
-            bits = (bits ^ bits >> 16) * odd
-    return bits ^ bits >> 16
 
 
 def draw(

@@ -12,8 +12,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .._checks import check_fits, check_shapes, checked_damping, error_if
 from .._trees import Structure, dtype_of, flat_mv, ravel, unravel
-from .._workarounds import cho_solve, dot, solve_lower
-from .base import AbstractSymmetricOperator
+from .._workarounds import ByColumns, cho_solve, dot, solve_lower
+from .base import AbstractSymmetricOperator, conformed
 from .kernel import Kernel, Rows, refined_kernel, squared_kernel
 from .low_rank import AbstractLowRankOperator, TruncatedEigenLinearOperator
 
@@ -78,6 +78,9 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
         ones = jnp.ones(self.in_size(), self.damping.dtype)
         return ones if self._scale is None else self._scale
 
+    def _rows(self) -> Rows:
+        return Rows(self.low_rank._factor(), self._scales())
+
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         v, scale = ravel(vector), self._scales()
         product = scale * flat_mv(self.low_rank)(scale * v) + self.damping * v
@@ -110,13 +113,13 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
         """
         if self.complement is not None:
             return self
-        rank, n = jax.eval_shape(lambda: self.low_rank._factor()).shape
+        rank, n = self.low_rank._rank(), self.in_size()
         if refine:
             entries, what = 2 * rank * n + 4 * min(rank, n) * rank, "The inverse"
         else:
             entries, what = 4 * rank**2, "The kernel"
         what = f"{what} at rank {rank:,}"
-        check_fits(what, entries, self.damping.dtype, "Lower the rank.")
+        check_fits(what, entries, self.damping.dtype, "Lower the rank.", data=self)
         kernel = _kernel_of(jax.lax.stop_gradient(self), refine)
         return eqx.tree_at(
             lambda x: x._kernel, self, kernel, is_leaf=lambda x: x is None
@@ -139,12 +142,11 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
                 "With no damping a low-rank operator has no inverse. Pass a "
                 "`damping` > 0.",
             ).factor()
-        if operator._kernel is None:
-            return WoodburyInverseLinearOperator(operator, None)
-        lower, damping = _cholesky(jax.lax.stop_gradient(operator))
-        raised = damping - jax.lax.stop_gradient(operator.damping)
-        operator = operator.with_damping(operator.damping + raised)
-        return WoodburyInverseLinearOperator(operator, lower)
+        fixed = jax.lax.stop_gradient(operator)
+        if fixed._kernel is None:
+            return WoodburyInverseLinearOperator(operator, fixed.damping, None)
+        lower, damping = _cholesky(fixed._kernel, fixed.damping)
+        return WoodburyInverseLinearOperator(operator, damping, lower)
 
 
 class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
@@ -154,12 +156,14 @@ class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
     """
 
     operator: WoodburyLinearOperator
+    damping: Float[Array, ""]
     # The kernel's Cholesky factor. That of orthonormal eigenvectors is diagonal.
-    _lower: Float[Array, "k k"] | None
+    _lower: ByColumns | None
 
     @property
-    def damping(self) -> Float[Array, ""]:
-        return self.operator.damping
+    def rank(self) -> int:
+        """k, the number of Y's rows."""
+        return self.operator.low_rank._rank()
 
     @property
     def fill(self) -> Float[Array, ""]:
@@ -167,14 +171,15 @@ class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
 
         Near one, a sketch has too few rows to resolve so small a damping.
         """
-        low_rank = self.operator.low_rank
-        if isinstance(low_rank, TruncatedEigenLinearOperator) and self._lower is None:
+        if self._lower is None:
+            low_rank = self.operator.low_rank
+            assert isinstance(low_rank, TruncatedEigenLinearOperator)
             values = low_rank.eigenvalues
             return jnp.mean(values / (values + self.damping))
         # The signs of a sketch's rows are random, so the probe's need not be.
-        rank = len(low_rank._factor())
+        rank = self.rank
         probe = jnp.asarray(np.resize([1, -1], rank), self.damping.dtype)
-        solved = solve_lower(self._lower, self._whiten(probe))
+        solved = solve_lower(self._lower.matrix, self._whiten(probe))
         outside = rank - len(solved)  # Rows beyond the count of unknowns.
         return jnp.clip(1 - (self.damping * jnp.sum(solved**2) + outside) / rank, 0, 1)
 
@@ -184,13 +189,12 @@ class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
 
     def _core(self) -> "_Core":
         operator, kernel = self.operator, self.operator._kernel
-        if kernel is None:
+        if kernel is None or self._lower is None:
             return _eigen_core(operator)
-        solve, scale = functools.partial(cho_solve, self._lower), operator._scales()
+        solve = functools.partial(cho_solve, self._lower.matrix)
         if kernel.whitened is None:
-            rows = Rows(operator.low_rank._factor(), scale)
-            return _Core(rows, solve, None, self.damping)
-        rows = Rows(kernel.whitened.rows, jnp.ones_like(scale))
+            return _Core(operator._rows(), solve, None, self.damping)
+        rows = Rows(kernel.whitened.rows, jnp.ones_like(operator._scales()))
         return _Core(rows, solve, kernel.whitened.times_metric, self.damping)
 
     @eqx.filter_jit
@@ -212,18 +216,25 @@ class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
         )
         return unravel(self.in_structure(), solution)
 
-    def least_squares(self, w: Float[Array, " k"]) -> PyTree[Array]:
-        """The x of least ‖Yx − w‖² + μ‖x‖², which is M⁻¹Yᵀw without its cancellation.
+    def least_squares(
+        self, w: Float[Array, " k"], *, offset: PyTree[Array] | None = None
+    ) -> PyTree[Array]:
+        """The x of least ‖Y(x + `offset`) − w‖² + μ‖x‖², which passes no derivative.
 
-        With w = `sketch.apply(r)`, that is the sketched Gauss-Newton step. It costs
-        2kn operations, and passes no derivative.
+        With w = `sketch.apply(r)`, −x is the sketched Gauss-Newton step. It costs 2kn
+        operations, and has none of the cancellation of a product with Yᵀw.
         """
         if self._lower is None:
             raise ValueError("With `complement`, M is not YᵀY + μI. Leave it out.")
-        fixed, w = jax.lax.stop_gradient((self, w))
+        check_shapes(w, jax.ShapeDtypeStruct((self.rank,), self.damping.dtype), "`w`")
+        fixed, w, offset = jax.lax.stop_gradient((self, w, offset))
+        w = jnp.asarray(w, self.damping.dtype)
+        if offset is not None:
+            w -= fixed.operator._rows().times(
+                ravel(conformed(offset, self.in_structure()))
+            )
         rows, core, *_ = fixed._core()
-        x = rows.combine(core(fixed._whiten(w.astype(rows.matrix.dtype))))
-        return unravel(self.in_structure(), x)
+        return unravel(self.in_structure(), rows.combine(core(fixed._whiten(w))))
 
     def in_structure(self) -> Structure:
         return self.operator.in_structure()
@@ -266,11 +277,8 @@ def _is_orthonormal(rows: Float[Array, "k n"]) -> Bool[Array, ""]:
 
 @jax.jit(static_argnums=1)
 def _kernel_of(operator: WoodburyLinearOperator, refine: bool) -> Kernel:
-    rows = Rows(operator.low_rank._factor(), operator._scales())
+    rows = operator._rows()
     return refined_kernel(rows, operator.damping) if refine else squared_kernel(rows)
 
 
-@jax.jit
-def _cholesky(operator: WoodburyLinearOperator) -> tuple[Array, Array]:
-    assert operator._kernel is not None
-    return operator._kernel.cholesky(operator.damping)
+_cholesky = jax.jit(Kernel.cholesky)

@@ -35,9 +35,8 @@ def sketch_entries(plan: Plan, rank: int, devices: int = 1) -> int:
     buckets, rows = rank // passes, rank * plan.unknowns // devices
     chunk = chunk_size(plan, buckets) * plan.bucket_entries(buckets)
     drawing = plan.shared_entries() // devices + chunk + 3 * passes * plan.residuals
-    factoring = 2 * min(rows, BLOCK_ENTRIES) + 6 * rank**2
-    lowest, *higher = nested_ranks(rank)
-    factoring += lowest * plan.unknowns // devices if higher else 0
+    factoring = 2 * min(rows, chunk_entries(BLOCK_ENTRIES)) + 8 * rank**2
+    factoring += sum(nested_ranks(rank)[:-1]) * plan.unknowns // devices
     # Evening out the devices' shares of Y copies them.
     return rows * (1 if devices == 1 else 2) + drawing + factoring
 

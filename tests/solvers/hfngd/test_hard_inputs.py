@@ -185,11 +185,7 @@ def test_columns_that_have_shrunk_do_not_hide_the_gradient():
     def residual(p):
         return p[0] * jnp.exp(p[1] * t) + p[2] - 2 * np.exp(-0.05 * t) - 1
 
-    solution = solve(residual, jnp.array([1, 0.5, 0]), throw=False)
-    jacobian, r = jax.jacfwd(residual)(solution.value), residual(solution.value)
-    cosines = r @ jacobian / np.linalg.norm(jacobian, axis=0) / np.linalg.norm(r)
-    stationary = np.abs(cosines).max() < 1e-4 or np.linalg.norm(r) < 1e-10
-    assert stationary or solution.result != optx.RESULTS.successful
+    assert_allclose(solve(residual, jnp.array([1, 0.5, 0])).value, [2, -0.05, 1])
 
 
 T = np.linspace(0, 100, 30)
@@ -217,7 +213,7 @@ RUNAWAYS = {
         ("valley", "f8", 40),
     ],
 )
-def test_a_fit_that_runs_off_is_no_success(name, dtype, spare):
+def test_a_start_that_leads_to_infinity(name, dtype, spare):
     model, truth, starts = RUNAWAYS[name]
     t, data = T.astype(dtype), np.asarray(model(truth, T), dtype)
 
@@ -228,6 +224,9 @@ def test_a_fit_that_runs_off_is_no_success(name, dtype, spare):
         y = np.array(start, dtype), np.zeros(spare, dtype)
         fit = optx.least_squares(residual, cx.HFNGD(), y, max_steps=2000, throw=False)
         assert fit.result != optx.RESULTS.successful or fit.stats["loss"] < 1e-9
+        # The ratio starts beyond a pole, which no descent crosses.
+        if dtype == "f8" and not spare and name != "ratio":
+            assert fit.result == optx.RESULTS.successful
 
 
 def test_a_minimum_where_the_jacobian_is_singular():

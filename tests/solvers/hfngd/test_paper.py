@@ -84,7 +84,7 @@ def test_orthogonal_iteration_refines_the_basis_between_runs():
     states, products = eigen_steps(12, interval=10, alpha=1e9, epsilon=1e9, sweeps=3)
     assert products == [6] + [18] * 9 + [6, 18]
     top = np.linalg.eigvalsh(MATRIX.T @ MATRIX)[::-1][:4]
-    assert_allclose(states[9].policy.values[:4], top, rtol=1e-6)
+    assert_allclose(states[9].parts.policy.values[:4], top, rtol=1e-6)
 
 
 def test_the_paper_setting_solves_a_least_squares_problem():

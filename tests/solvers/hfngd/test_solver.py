@@ -64,6 +64,7 @@ def test_the_default_forms_the_jacobian_of_a_flat_fit_for_longer_than_a_networks
         (cx.BoldControl, "gain", 1.0),
         (cx.BoldControl, "corrections", -1),
         (cx.CautiousControl, "max_bend", 0.0),
+        (cx.CautiousControl, "restarts", -1),
     ],
 )
 def test_a_control_names_its_bad_argument(control, name, value):
@@ -171,18 +172,28 @@ def test_dense_solves_are_the_damped_least_squares_solutions(shape):
     rng = np.random.default_rng(0)
     matrix, (residual, other) = rng.normal(size=shape), rng.normal(size=(2, shape[0]))
 
-    @jax.jit
-    def solves(y):
-        model = cx.Model(lambda y, _: (matrix @ y + residual, None), y, None, 10**8)
-        curvature, _ = cx.DensePolicy().build(model, None, lambda _: (y + 1, 0), None)
-        factor = curvature.factor(jnp.array(0.3))
-        return [curvature.solve(factor, b) for b in (model.residual, other)]
+    class Recording(cx.AbstractStepControl):
+        def init(self, y):
+            return [(y, y[0])] * 2
 
+        def step(self, curvature, state):
+            system = curvature.damped(jnp.array(0.3))
+            found = [system.solve(b) for b in (curvature.model.residual, other)]
+            step = cx.Step(found[0].change, jnp.array(1.0), jnp.array(False), found[0])
+            return step, [(x.change, x.gain) for x in found]
+
+    solves = optx.least_squares(
+        lambda y, _: matrix @ y + residual,
+        cx.HFNGD(control=Recording()),
+        jnp.zeros(shape[1]),
+        max_steps=1,
+        throw=False,
+    ).state.parts.control
     gram = matrix.T @ matrix + 0.3 * np.eye(shape[1])
-    for solve, b in zip(solves(jnp.zeros(shape[1])), (residual, other), strict=True):
+    for (change, gain), b in zip(solves, (residual, other), strict=True):
         x = -np.linalg.solve(gram, b @ matrix)
-        assert_allclose(solve.x, x, atol=1e-12)
-        assert_allclose(solve.gain, 1 - np.sum((matrix @ x + b) ** 2) / (b @ b))
+        assert_allclose(change, x, atol=1e-12)
+        assert_allclose(gain, 1 - np.sum((matrix @ x + b) ** 2) / (b @ b))
 
 
 def test_the_tolerance_may_be_traced():

@@ -1,29 +1,46 @@
 """What a step holds besides its preconditioner, and what that leaves of the budget."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
 from ..._checks import check_fits
-from .model import Model
+from ..._operators.jacobian import Linear
+from ..._trees import dtype_of, size_of, structure_of
+from .footprint import working_bytes
 
 # Vectors in the solver's loops, of the unknowns' size and of the residuals'.
 _UNKNOWN_VECTORS, _RESIDUAL_VECTORS = 48, 16
 
 
-def _base_entries(model: Model) -> int:
-    n, m, dtype, _ = model.shape
-    by_point = model.footprint // dtype.itemsize // model.devices.count
-    return by_point + _UNKNOWN_VECTORS * n + _RESIDUAL_VECTORS * m
+class Budget(NamedTuple):
+    """Counts of numbers on each device."""
 
+    memory: int  # The whole budget, in bytes.
+    dtype: jnp.dtype
+    per_product: int  # The linearisation, with an evaluation and a product.
+    base: int  # That and the solver's vectors.
 
-def spare_entries(model: Model) -> int:
-    """The numbers that a policy may hold on each device."""
-    return model.shape.memory // model.shape.dtype.itemsize - _base_entries(model)
+    @classmethod
+    def of(cls, fn: Callable, linear: Linear, devices: int, memory: int) -> "Budget":
+        inputs, outputs = linear.inputs, structure_of(linear.value)
+        product = (
+            (linear.pull, outputs) if linear.reverse_only else (linear.push, inputs)
+        )
+        stored = sum(x.size * x.dtype.itemsize for x in linear.stored)
+        working = stored + working_bytes(fn, inputs) + working_bytes(*product)
+        per_product = working // dtype_of(inputs).itemsize // devices
+        vectors = _UNKNOWN_VECTORS * size_of(inputs)
+        vectors += _RESIDUAL_VECTORS * size_of(outputs)
+        return cls(memory, dtype_of(inputs), per_product, per_product + vectors)
 
+    @property
+    def spare(self) -> int:
+        """The numbers that a policy may hold."""
+        return self.memory // self.dtype.itemsize - self.base
 
-def check_step_fits(model: Model, entries: int = 0, what: str = "A step") -> None:
-    """Refuse a step whose policy holds `entries` numbers, if that is too many."""
-    check_fits(
-        what,
-        _base_entries(model) + entries,
-        model.shape.dtype,
-        "Raise `HFNGD(memory=...)`, or use fewer points or more devices.",
-        model.shape.memory,
-    )
+    def check(self, entries: int = 0, what: str = "A step") -> None:
+        """Refuse a step whose policy holds `entries` numbers, if that is too many."""
+        cure = "Raise `HFNGD(memory=...)`, or use fewer points or more devices."
+        check_fits(what, self.base + entries, self.dtype, cure, self.memory)

@@ -1,91 +1,104 @@
 """The residual function at one iterate, on flat vectors."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..._devices import Devices
-from ..._operators.jacobian import linearise
-from ..._trees import (
-    Structure,
-    dtype_of,
-    norm,
-    precision,
-    ravel,
-    size_of,
-    structure_of,
-)
-from .footprint import working_bytes
-from .fusion import split
+from ..._operators.gauss_newton import GaussNewtonLinearOperator
+from ..._operators.jacobian import flat_products, linearise
+from ..._trees import dtype_of, norm, precision, ravel, unravel
+from ..._workarounds import compiled_once
+from .budget import Budget
 
 Scalar = Float[Array, ""]
+Flag = Bool[Array, ""]
+Count = Int[Array, ""]
 Unknowns = Float[Array, " n"]
 Residuals = Float[Array, " m"]
 
 
-class Shape(NamedTuple):
-    """What is known of a problem before its first step."""
+class Model(eqx.Module):
+    """A residual function, linearised at one iterate. Its vectors are flat.
 
-    unknowns: int
-    residuals: int
-    dtype: jnp.dtype
-    memory: int  # The bytes that a whole step may hold on each device.
+    **Attributes:**
 
-    @property
-    def is_fit(self) -> bool:
-        """Whether the problem is taken for a curve fit, and not for a network."""
-        return self.unknowns <= 32
-
-
-class Model:
-    """A residual function and its linearisation at `y`.
-
-    **Attributes:** `y`, `residual` and its norm `size`; `unit`, the same but never
-    zero; `eps`, the precision of the coarsest leaf; `linear`, the linearisation on
-    pytrees; `shape`; and `devices`.
+    - `operator`: the `GaussNewtonLinearOperator`, on your pytrees and undamped.
+    - `y`, `start`: the iterate, and the first one.
+    - `residual`, `size`: r and ‖r‖.
+    - `eps`: the precision of the coarsest unknown or residual.
     """
 
-    def __init__(self, fn: Callable, y: PyTree[Array], args: Any, memory: int):
-        self._fn = lambda y: fn(y, args)
-        self.linear = linearise(self._fn, y)
-        self.devices = Devices((self.linear.value, args, y))
-        self.outputs: Structure = structure_of(self.linear.value)
-        self.shape = Shape(size_of(y), size_of(self.outputs), dtype_of(y), memory)
-        self.y: Unknowns = self._flat(self.devices.replicate(y))
-        self.residual: Residuals = self._flat(self.linear.value)
-        self.size: Scalar = norm(self.residual)
-        self.unit: Scalar = jnp.where(self.size > 0, self.size, 1)
-        self.eps = precision((y, self.outputs))
+    operator: GaussNewtonLinearOperator
+    y: Unknowns
+    start: Unknowns
+    residual: Residuals
+    size: Scalar
+    eps: float = eqx.field(static=True)
+    _aux: Any
+    _fn: eqx.Partial
+    _budget: Budget = eqx.field(static=True)
+    _devices: Devices = eqx.field(static=True)
+    _two_way: bool = eqx.field(static=True)
+
+    def __init__(
+        self, fn: Callable, y: PyTree[Array], args: Any, start: Unknowns, memory: int
+    ):
+        self._fn = eqx.Partial(lambda fn, args, y: fn(y, args), fn, args)
+        linear = linearise(self._fn, y)
+        self._aux, self._two_way = linear.aux, linear.is_two_way()
+        self._devices = devices = Devices((linear.value, args, y))
+        self._budget = Budget.of(self._fn, linear, devices.count, memory)
+        self.operator = GaussNewtonLinearOperator.from_jacobian(
+            linear.jacobian(), residual=linear.value
+        )
+        self.y, self.start = devices.replicate(ravel(devices.replicate(y))), start
+        self.residual = devices.replicate(ravel(linear.value).astype(dtype_of(y)))
+        self.size = norm(self.residual)
+        self.eps = precision((y, linear.value))
+
+    @property
+    def unit(self) -> Scalar:
+        """‖r‖, or one where that is zero."""
+        return jnp.where(self.size > 0, self.size, 1)
+
+    @property
+    def typical(self) -> Unknowns:
+        """The size of each unknown: the larger of its value and its start."""
+        return jnp.maximum(jnp.abs(self.y), jnp.abs(self.start))
+
+    def has_grown(self, factor: float) -> Flag:
+        """Whether an unknown exceeds `factor` times its start, if that was not zero."""
+        start = jnp.abs(self.start)
+        return jnp.any((start > 0) & (jnp.abs(self.y) > factor * start))
+
+    def unflatten(self, v: Unknowns) -> PyTree[Array]:
+        """`v` as a pytree like the unknowns."""
+        return unravel(self.operator.in_structure(), v)
 
     def _flat(self, tree: PyTree[Array]) -> Array:
-        return self.devices.replicate(ravel(tree).astype(self.shape.dtype))
+        return self._devices.replicate(ravel(tree).astype(self.y.dtype))
 
-    @functools.cached_property
-    def footprint(self) -> int:
-        """The bytes of the linearisation, with an evaluation and a product."""
-        linear = self.linear
-        stored = sum(x.size * x.dtype.itemsize for x in linear.stored)
-        forward, backward = (linear.push, linear.inputs), (linear.pull, self.outputs)
-        product = working_bytes(*(backward if linear.reverse_only else forward))
-        return stored + working_bytes(self._fn, linear.inputs) + product
+    def evaluate(self, change: Unknowns) -> Residuals:
+        """The residual at y + `change`."""
 
-    def evaluate(self, step: Unknowns) -> Residuals:
-        """The residual at y + `step`."""
-        return self._flat(self._fn(split(self.linear.inputs, self.y + step))[0])
+        def residual(y: Unknowns) -> Residuals:
+            return self._flat(self._fn(self.unflatten(y))[0])
 
-    def push(self, v: Unknowns) -> Residuals:
-        """Jv."""
-        return self._flat(self.linear.push(split(self.linear.inputs, v)))
-
-    def pull(self, w: Residuals) -> Unknowns:
-        """Jᵀw."""
-        tree = self.linear.pull(split(self.outputs, self.devices.replicate(w)))
-        return self._flat(self.devices.replicate(tree))
+        return compiled_once(residual, self.y + change)
 
     def loss_ratio(self, residual: Residuals) -> Scalar:
         """The loss of `residual` over the loss at `y`; infinite if not finite."""
         ratio = jnp.sum((residual / self.unit) ** 2)
         return jnp.where(jnp.isnan(ratio), jnp.inf, ratio)
+
+    def push(self, v: Unknowns) -> Residuals:
+        """Jv."""
+        return flat_products(self.operator.jacobian)[0](v)
+
+    def pull(self, w: Residuals) -> Unknowns:
+        """Jᵀw."""
+        return flat_products(self.operator.jacobian)[1](w)

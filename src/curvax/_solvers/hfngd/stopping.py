@@ -1,312 +1,146 @@
 """When HFNGD stops, and whether that is a success."""
 
-from typing import NamedTuple
+import abc
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-import lineax as lx
-import optimistix as optx
 
-from .fusion import Packed, sums
-from .model import Model, Scalar, Unknowns
-from .parts import AbstractCurvature, Count, Flag, Report
+from .criteria import backward_error, has_level_gradient, is_on_plateau, is_small_step
+from .model import Count, Flag, Scalar, Unknowns
+from .summary import Summary
+from .verdicts import STOP, first_that_holds
 
-# Steps with no measurable gain before the search counts as exhausted.
-_IDLE_STEPS = 8
-# Steps with no measurable gain after which even an unexhausted search is given up.
-_HOPELESS_STEPS = 64
-# Steps in which the loss must halve for training to go on below the residual tolerance.
+# The search has *stalled* after so many steps with no measurable gain, once its steps
+# promise none; and after the larger number in any case.
+_IDLE_STEPS, _HOPELESS_STEPS = 8, 64
+# A negligible residual ends the solve when the loss has not halved in so many steps,
+# or in half as many if the residual is ten times smaller still.
 _PATIENCE = 20
-# The same once the residual is this many times below it.
-_SHORT_PATIENCE, _FAR_BELOW = 10, 10
-# A *fall* takes the loss to this share of what it was after the last fall.
-_FALL = 0.95
-# The factor by which an unknown that runs off grows between two falls.
+# At a stall, the largest share of the loss that the undamped step may still promise.
+_NOISE_FLOOR = 5e-3
+# An unknown has run away if it ends this many times larger than it started.
 _GROWTH = 10
 
 
-class _Search(NamedTuple):
-    """What has happened since the last measurable gain."""
+class AbstractStoppingRule(eqx.Module):
+    """Says when a solve ends. Its state is a pytree of arrays."""
 
-    idle_steps: Count
-    cornered: Flag  # Whether less damping has failed.
-    roamed: Flag  # Whether a long step has been tried.
-    pinned: Flag  # Whether a short step has failed, or the undamped one is futile.
-    retried: Flag  # Whether the control has started afresh.
+    def init(self, y: Unknowns) -> Any:
+        """The state at the flattened start, and after new points or a restart."""
+        return None
 
-    @property
-    def is_fresh(self) -> Flag:
-        """Whether the control is to start afresh now."""
-        return self.retried & (self.idle_steps == 0)
-
-    @property
-    def on_plateau(self) -> Flag:
-        """Whether long steps gain nothing, and nothing shows the loss curving up."""
-        return self.roamed & ~self.pinned
+    @abc.abstractmethod
+    def judge(self, summary: Summary, state: Any) -> tuple[STOP, Any]:
+        """The verdict on a step, `STOP.running` to go on, and the new state."""
 
 
-class _Tallies(NamedTuple):
-    search: _Search
-    slow_steps: Count  # Since the loss last halved.
-    done: Flag
-    result: optx.RESULTS
+class Progress(NamedTuple):
+    """How the loss has fallen. Sizes are norms of the residual."""
 
-
-class _Sizes(NamedTuple):
-    first: Scalar  # The norm of the residual at the start, and its least.
+    first: Scalar
     lowest: Scalar
-    milestone: Scalar  # The same where the loss last halved, and at its last fall.
-    fallen: Scalar
-    extent: Unknowns  # The largest that each unknown has been at a fall.
-    fallen_columns: Unknowns  # The norms of J's columns at the last fall.
-    columns: Unknowns  # The largest norm that each column of J has had.
+    halved: Scalar  # The size where the loss last halved.
+    slight: Flag  # Whether the Gauss-Newton step is as slight as noise.
+    idle_steps: Count  # Since the loss last fell measurably.
+    slow_steps: Count  # Since it last halved.
+    root_steps: Count  # For which the residual has vanished beside the first.
+
+    def after(self, summary: Summary) -> "Progress":
+        curvature, model, size = summary.curvature, summary.model, summary.size
+        lowest = jnp.minimum(self.lowest, model.size)
+        gained = size < lowest * (1 - jnp.minimum(curvature.noise, 0.5))
+        halved = 2**0.5 * size <= self.halved
+        # A start that is a root but for rounding has nowhere to fall.
+        first = model.size * (1 + curvature.rounding / model.eps**0.5)
+        return self._replace(
+            first=jnp.where(jnp.isinf(self.first), first, self.first),
+            lowest=jnp.minimum(lowest, size),
+            halved=jnp.where(halved, size, self.halved),
+            idle_steps=jnp.where(gained, 0, self.idle_steps + 1),
+            slow_steps=jnp.where(halved, 0, self.slow_steps + 1),
+        )
 
 
-class Watch(NamedTuple):
-    """What the stopping rule remembers."""
+class StoppingRule(AbstractStoppingRule):
+    """The default rule, whose criteria are the members of `STOP`.
 
-    start: Unknowns
-    tallies: Packed[_Tallies]
-    sizes: Packed[_Sizes]
-
-    def outcome(self) -> tuple[Flag, optx.RESULTS]:
-        """Whether to stop, and with which result."""
-        tallies = self.tallies.unpack()
-        return tallies.done, tallies.result
-
-
-class Verdict(NamedTuple):
-    watch: Watch
-    lowest: Scalar  # The least norm of the residual.
-    accepted: Flag
-    is_best: Flag  # Whether the next iterate has the least loss so far.
-    retry: Flag  # Whether the control should forget its damping and scaling.
-
-
-def start_watch(y: Unknowns) -> Watch:
-    no, zero, inf = jnp.array(False), jnp.int32(0), jnp.full((), jnp.inf, y.dtype)
-    tallies = _Tallies(_Search(zero, no, no, no, no), zero, no, optx.RESULTS.successful)
-    sizes = _Sizes(inf, inf, inf, inf, *[jnp.zeros_like(y)] * 3)
-    return Watch(y, Packed(tallies), Packed(sizes))
-
-
-class _Survey(NamedTuple):
-    """Two squared lengths of the step, and flags for whether any unknown is..."""
-
-    length: Scalar  # With every column of J scaled to unit norm, over ‖r‖.
-    scaled_length: Scalar  # In the control's scaling.
-    sloped: Flag  # ...on a gradient that rounding could not explain at all.
-    steep: Flag  # ...on a gradient from which a step could gain measurably.
-    formerly_steep: Flag  # The same, judged by the largest that its column has been.
-    far: Flag  # ...stepping so far that, alone, it moves the residual by its norm.
-    formerly_far: Flag
-    moving: Flag  # ...to change by more than `rtol`.
-    dim: Flag  # ...so scaled that it takes next to no step.
-    hidden: Flag  # ...both dim and sloped.
-    grown: Flag  # ...important to the residual, and far beyond its earlier extent.
-    changed: Flag  # ...on a column far from its size at the last fall.
-    lost: Flag  # ...so far from its start that it has ceased to matter.
-    nonfinite: Flag  # ...on a column of J that is not finite.
-
-
-def _survey(
-    start: Unknowns,
-    sizes: _Sizes,
-    curvature: AbstractCurvature,
-    report: Report,
-    rtol: Scalar,
-) -> _Survey:
-    model = curvature.model
-    scale, columns, noise = curvature.scale, curvature.columns, curvature.noise
-    former, scaled = jnp.maximum(sizes.columns, columns), scale * columns
-    x, gradient = report.solve.x / model.unit, jnp.abs(report.solve.gradient)
-    y, start, then = jnp.abs(model.y), jnp.abs(start), sizes.fallen_columns
-    nil = model.eps * start
-    slope = jnp.maximum(10 * jnp.sqrt(noise), rtol)
-    sloped = gradient > jnp.minimum(10 * noise, 1e4 * model.eps) * scaled
-    dim = (scaled > 0) & (scaled <= 1e-3 / len(y) ** 0.5) & (y >= nil)
-    # A network may lose a unit and be none the worse, so it takes more to count.
-    fit = model.eps ** (1 / 3), model.eps ** (2 / 3), _GROWTH
-    much, nothing, growth = fit if model.shape.is_fit else (1, model.eps, _GROWTH**2)
-    mattered = (former * y > much * model.size) & (columns * y <= nothing * model.size)
-    terms = _Survey(
-        length=(scaled * x) ** 2,
-        scaled_length=x**2,
-        sloped=sloped,
-        steep=~(gradient <= slope * scaled),
-        formerly_steep=~(gradient <= slope * scale * former),
-        far=columns * jnp.abs(report.step) > model.size,
-        formerly_far=former * jnp.abs(report.step) > model.size,
-        moving=~(jnp.abs(scale * report.solve.x) <= rtol * jnp.maximum(y, nil)),
-        dim=dim,
-        hidden=dim & sloped,
-        grown=(columns * y > model.size) & (y > _GROWTH * sizes.extent),
-        changed=jnp.maximum(columns, then) > _GROWTH * jnp.minimum(columns, then),
-        lost=mattered & (y > growth * start) & (start > 0),
-        nonfinite=~jnp.isfinite(columns),
-    )
-    totals = zip(sums(*terms), terms, strict=True)
-    return _Survey(*(total.astype(term.dtype) for total, term in totals))
-
-
-class _Step:
-    """The facts about one step that the rules share. None depends on any units."""
-
-    def __init__(
-        self,
-        start: Unknowns,
-        sizes: _Sizes,
-        model: Model,
-        curvature: AbstractCurvature,
-        report: Report,
-        rtol: float,
-    ):
-        self.model, self.curvature, self.report = model, curvature, report
-        self.rtol = jnp.maximum(jnp.asarray(rtol, model.y.dtype), 4 * model.eps)
-        self.noise = curvature.noise
-        self.survey = survey = _survey(start, sizes, curvature, report, self.rtol)
-        solve = report.solve
-        self.futile = solve.gain <= self.noise  # It promises no measurable gain.
-
-        # A gain that rounding in J explains comes from a null direction: it is none.
-        self.spurious = report.exact & solve.converged
-        self.spurious &= solve.gain**2 <= (4 * model.eps) ** 2 * survey.length
-        self.accepted = report.accepted & ~self.spurious
-        ratio = jnp.where(self.accepted, report.loss_ratio, 1)
-        self.size = model.size * jnp.sqrt(ratio)
-        lowest = jnp.minimum(sizes.lowest, model.size)
-        self.gained = self.size < lowest * (1 - jnp.minimum(self.noise, 0.5))
-        self.is_best = self.size <= lowest * (1 + self.noise)
-        self.lowest = jnp.minimum(lowest, self.size)
-
-        # Where J vanishes at the minimum, only its former size gives a scale.
-        self.level, self.faded = ~survey.steep, ~survey.formerly_steep
-        self.long = jnp.where(self.level, survey.far, survey.formerly_far)
-        self.refused = report.exact & report.refused
-
-        # Free: the damping is at its least, and does not hold the step back.
-        least = report.undamped | (report.factor.shift <= 2 * curvature.floor)
-        self.undamped = report.exact & least
-        held_back = 100 * report.factor.shift * survey.scaled_length > solve.gain
-        self.free = self.undamped & solve.converged & ~held_back
-        # Blind: even the least damping holds it back, and the gradient is real.
-        unseen = (~self.free & survey.sloped) | (survey.hidden & survey.steep)
-        self.blind = self.undamped & unseen
-
-
-def observe(
-    watch: Watch,
-    model: Model,
-    curvature: AbstractCurvature,
-    report: Report,
-    rtol: float,
-    residual_rtol: float,
-) -> Verdict:
-    """Apply the stopping rule to one step."""
-    tallies, sizes = watch.tallies.unpack(), watch.sizes.unpack()
-    step = _Step(watch.start, sizes, model, curvature, report, rtol)
-    halved = 2**0.5 * step.size <= sizes.milestone
-    slow_steps = jnp.where(halved, 0, tallies.slow_steps + 1)
-    fell = model.size < _FALL**0.5 * sizes.fallen
-    sizes = _Sizes(
-        jnp.where(jnp.isinf(sizes.first), model.size, sizes.first),
-        step.lowest,
-        jnp.where(halved, step.size, sizes.milestone),
-        jnp.where(fell, model.size, sizes.fallen),
-        jnp.maximum(sizes.extent, jnp.where(fell, jnp.abs(model.y), 0)),
-        jnp.where(fell, curvature.columns, sizes.fallen_columns),
-        jnp.maximum(sizes.columns, curvature.columns),
-    )
-
-    search, exhausted = _exhausted(tallies.search, step)
-    stationary = _settled(step) | (exhausted & step.faded & ~search.on_plateau)
-    stationary &= ~step.blind & ~_ran_off(step, fell)
-    trained = _trained(step, watch.start, sizes, slow_steps, exhausted, residual_rtol)
-
-    finite = jnp.isfinite(model.size) & ~step.survey.nonfinite
-    success = (model.size == 0) | (finite & (stationary | trained))
-    codes = optx.RESULTS
-    stalled = codes.promote(lx.RESULTS.stagnation)
-    result = codes.where(exhausted, stalled, codes.successful)
-    result = codes.where(finite, result, codes.nonfinite)
-    result = codes.where(success, codes.successful, result)
-    done = success | exhausted | ~finite
-    # Without the barrier, each reader of a tally would apply the whole rule again.
-    packed = Packed(_Tallies(search, slow_steps, done, result))
-    packed = jax.lax.optimization_barrier(packed)
-    watch = Watch(watch.start, packed, Packed(sizes))
-    retry = packed.unpack().search.is_fresh
-    return Verdict(watch, step.lowest, step.accepted, step.is_best, retry)
-
-
-def _settled(step: _Step) -> Flag:
-    """Whether the undamped step would change no unknown, or not the residual."""
-    solve = step.report.solve
-    small = ~step.survey.moving | (solve.gain <= step.rtol**2)
-    still = step.spurious | (step.undamped & solve.converged & small)
-    return still & step.faded & ~step.survey.hidden
-
-
-def _exhausted(search: _Search, step: _Step) -> tuple[_Search, Flag]:
-    """Whether no step gains more than the rounding in the loss, or a retry is due."""
-    idle, flat = ~step.gained, step.futile & ~step.blind
-    pins = (step.refused & ~step.long) | (step.undamped & flat & step.level)
-    search = _Search(
-        jnp.where(idle, search.idle_steps + 1, 0),
-        idle & (search.cornered | step.undamped | step.refused),
-        idle & (search.roamed | step.long),
-        idle & (search.pinned | pins | (step.noise >= 1)),
-        idle & search.retried,
-    )
-    exhausted = (search.idle_steps >= _IDLE_STEPS) & search.cornered & flat
-    exhausted = step.report.exact & (exhausted | (search.idle_steps >= _HOPELESS_STEPS))
-    doubtful = ~step.level | step.survey.hidden | search.on_plateau
-    retry = exhausted & doubtful & ~search.retried
-    search = search._replace(
-        idle_steps=jnp.where(retry, 0, search.idle_steps),
-        cornered=search.cornered & ~retry,
-        retried=search.retried | retry,
-    )
-    return search, exhausted & ~retry
-
-
-def _ran_off(step: _Step, fell: Flag) -> Flag:
-    """Whether the fit has gone towards infinity, where rounding hides the slope.
-
-    Unknowns that grow on a flat loss are in an endless valley if J changes as they
-    do, unless a free step shows its bottom. A linear fit is merely ill-conditioned.
+    **Arguments:** `rtol` and `residual_rtol`, as in `HFNGD`.
     """
-    bottom = step.free & step.futile & ~step.survey.dim
-    valley = ~fell & step.survey.grown & step.survey.changed & ~bottom
-    return valley | (step.survey.lost & (step.noise < 1))
 
+    rtol: float = 1e-9
+    residual_rtol: float | None = None
 
-def _trained(
-    step: _Step,
-    start: Unknowns,
-    sizes: _Sizes,
-    slow_steps: Count,
-    exhausted: Flag,
-    residual_rtol: float,
-) -> Flag:
-    """Whether the residual is negligible, and more steps gain little."""
-    if isinstance(residual_rtol, float | int) and residual_rtol == 0:
-        return jnp.array(False)
-    negligible = residual_rtol * _sensitivity(step, start, sizes)
-    far_below = _FAR_BELOW * step.lowest <= negligible
-    slow = slow_steps >= jnp.where(far_below, _SHORT_PATIENCE, _PATIENCE)
-    fallen = step.lowest <= residual_rtol**0.5 * sizes.first
-    return (step.lowest <= negligible) & fallen & (exhausted | slow)
+    def init(self, y: Unknowns) -> Progress:
+        inf, zero = jnp.full((), jnp.inf, y.dtype), jnp.int32(0)
+        return Progress(inf, inf, inf, jnp.array(False), zero, zero, zero)
 
+    def judge(self, summary: Summary, state: Progress) -> tuple[STOP, Progress]:
+        curvature, model = summary.curvature, summary.model
+        state, direction = state.after(summary), summary.step.direction
+        stalled = (state.idle_steps >= _IDLE_STEPS) & (
+            direction.gain <= curvature.noise
+        )
+        stalled |= state.idle_steps >= _HOPELESS_STEPS
+        negligible, state = self._is_negligible(summary, state, stalled)
 
-def _sensitivity(step: _Step, start: Unknowns, sizes: _Sizes) -> Scalar:
-    """How far the residual moves if every unknown moves by as much as it has.
+        rtol = jnp.maximum(jnp.asarray(self.rtol, model.y.dtype), 4 * model.eps)
+        change, gain = curvature.undamped(direction)
+        orthogonal, small = gain <= rtol**2, is_small_step(model, change, rtol)
+        # A long step that gains little leads down a valley, and says nothing of noise.
+        slight = (gain <= _NOISE_FLOOR) & is_small_step(
+            model, change, _NOISE_FLOOR**0.5
+        )
+        slight |= gain <= jnp.minimum(100 * curvature.noise, _NOISE_FLOOR)
+        # While the loss stands still, so does what was last known of that step.
+        slight |= jnp.isinf(gain) & (state.idle_steps > 0) & state.slight
+        noisy, state = stalled & slight, state._replace(slight=slight)
+        stationary = orthogonal | small | noisy
 
-    Offsets must not inflate this. So each move counts from the nearer of the start
-    and zero, and the mean is of square roots, which a few large terms do not sway.
-    Nor must unknowns that run off, so little growth counts since the last fall.
-    """
-    y = step.model.y
-    moved = jnp.minimum(jnp.minimum(jnp.abs(y), jnp.abs(y - start)), 2 * sizes.extent)
-    columns = jnp.minimum(step.curvature.columns, 2 * sizes.fallen_columns)
-    return len(y) ** 0.5 * jnp.mean(jnp.sqrt(columns * moved)) ** 2
+        # Where J has lost rank, the Gauss-Newton step is blind to what was lost.
+        collapsed = curvature.rank < summary.top_rank
+        ends = stationary | stalled
+        ran_away = model.has_grown(_GROWTH) & (collapsed | ~stationary)
+        plateau = collapsed | is_on_plateau(curvature, ends, summary.key)
+        level = has_level_gradient(curvature, direction.gradient)
+        verdict = first_that_holds(
+            (negligible, STOP.backward_error),
+            (~ends, STOP.running),
+            (ran_away, STOP.runaway),
+            (plateau, STOP.plateau),
+            ((orthogonal | noisy) & curvature.is_singular, STOP.singular_minimum),
+            (orthogonal, STOP.relative_offset),
+            (small, STOP.small_step),
+            (noisy, STOP.noise_floor),
+            (level, STOP.level_gradient),
+            (stalled, STOP.stalled),
+        )
+        return verdict, state
+
+    def _is_negligible(
+        self, summary: Summary, state: Progress, stalled: Flag
+    ) -> tuple[Flag, Progress]:
+        """Whether the backward error is small, and more steps are not worth taking."""
+        model, tolerance = summary.model, self.residual_rtol
+        tolerance = model.eps ** (1 / 3) if tolerance is None else tolerance
+        fallen = state.lowest <= jnp.maximum(tolerance, model.eps) ** 0.5 * state.first
+        vanished = state.lowest <= model.eps * state.first
+
+        # An unknown's natural size is the least of three, so that neither an offset nor
+        # a far start nor a runaway inflates it. But at a root it may be zero.
+        y, start = jnp.abs(model.y), jnp.abs(model.start)
+        natural = jnp.minimum(jnp.minimum(y, start), jnp.abs(model.y - model.start))
+        natural = jnp.maximum(natural, jnp.where(vanished, tolerance**0.5 * start, 0))
+        allowed = tolerance * natural + 4 * model.eps * y
+        error = jax.lax.cond(
+            fallen & (stalled | vanished | (2 * state.slow_steps >= _PATIENCE)),
+            lambda: backward_error(summary.curvature, allowed, summary.key),
+            lambda: jnp.full_like(model.size, jnp.inf),
+        )
+        # At a singular root the loss halves for ever.
+        root_steps = jnp.where(vanished & (error <= 1), state.root_steps + 1, 0)
+        waited = jnp.where(vanished, root_steps, state.slow_steps)
+        patient = stalled | (jnp.where(error <= 0.1, 2, 1) * waited >= _PATIENCE)
+        negligible = (model.size == 0) | ((error <= 1) & patient)
+        return negligible, state._replace(root_steps=root_steps)

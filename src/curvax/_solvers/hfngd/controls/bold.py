@@ -1,29 +1,30 @@
 """The default control for networks: the least damped step that still gains."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...._checks import check_setting
+from ...._random import uniform
 from ...._trees import binary_scale, norm, reciprocal
-from ..model import Model, Scalar, Shape, Unknowns
-from ..parts import (
-    AbstractCurvature,
-    AbstractStepControl,
-    Count,
-    Factor,
-    Flag,
-    Report,
-    Solve,
-)
-from .geodesic import follow
+from ...._workarounds import select
+from ...damping import next_damping
+from ..curvature import AbstractCurvature
+from ..model import Count, Flag, Model, Scalar, Unknowns
+from ..verdicts import STOP, is_doubtful
+from .base import AbstractStepControl, Step
+from .geodesic import AIM, Trial, accelerate, correct
 
 _FIRST_DAMPING = 1e-4
-_RATIO = 3.0  # Between the dampings of neighbouring trials.
+_RATIO = 3.0  # Between the dampings of neighbouring sketched trials.
 _TRIALS = 5
 _HISTORY = 5  # An exact step must beat the worst of this many losses.
+_STIFFER = 100.0  # The corrections' damping over the step's, and its rise on a failure.
+_HOPELESS = 1e5  # A loss ratio that corrections do not bring back.
+_JIGGLE = 0.01  # The relative change that breaks a symmetry between unknowns.
 
 
 class _State(NamedTuple):
@@ -31,10 +32,11 @@ class _State(NamedTuple):
     exact: Flag
     sizes: Float[Array, " history"]  # The latest norms of the residual.
     equilibrated: Flag  # Whether the columns are scaled to equal norms.
+    jiggled: Flag
 
 
 class _Search(NamedTuple):
-    best: Report
+    best: Step
     damping: Scalar  # For the next trial.
     trials: Count
     done: Flag
@@ -63,101 +65,137 @@ class BoldControl(AbstractStepControl):
         check_setting("gain", gain, (gain >= 0) & (gain < 1), "a fraction in [0, 1)")
         check_setting("corrections", count, count >= 0, "a count ≥ 0")
 
-    def init(self, shape: Shape) -> _State:
-        damping = jnp.asarray(_FIRST_DAMPING, shape.dtype)
-        sizes = jnp.zeros(_HISTORY, shape.dtype)
-        return _State(damping, jnp.array(False), sizes, jnp.array(False))
+    def init(self, y: Unknowns) -> _State:
+        damping, no = jnp.asarray(_FIRST_DAMPING, y.dtype), jnp.array(False)
+        return _State(damping, no, jnp.zeros(_HISTORY, y.dtype), no, no)
 
-    def prepare(
-        self, model: Model, state: _State, columns: Unknowns
-    ) -> tuple[Unknowns, Scalar]:
+    def scale(self, model: Model, columns: Unknowns, state: _State) -> Unknowns:
         squares = (columns / binary_scale(columns)) ** 2
         # Networks train best with a quarter of Marquardt's scaling.
         partial = (squares * reciprocal(jnp.mean(squares)) + 1e-6) ** -0.125
         scale = jnp.where(state.equilibrated, reciprocal(columns), partial)
         # G gets unit trace, which makes the damping a pure number.
-        return scale * reciprocal(norm(scale * columns)), state.damping
+        return scale * reciprocal(norm(scale * columns))
 
-    def step(
-        self, model: Model, curvature: AbstractCurvature, state: _State
-    ) -> tuple[Report, _State]:
-        exact, noise, blank = state.exact, curvature.noise, _blank(model)
-        worst = jnp.maximum(jnp.max(state.sizes) * reciprocal(model.size), 1) ** 2
-        passes = jnp.where(exact, worst + noise, 1 - self.gain)
+    def _trial(
+        self, curvature: AbstractCurvature, damping: Scalar, exact: Flag
+    ) -> Step:
+        """A step with acceleration, and with corrections if it falls short.
+
+        These take a higher damping, and so move only the stiff directions, along
+        which the old Jacobian holds.
+        """
+        model, system = curvature.model, curvature.damped(damping)
+        direction = jax.lax.cond(
+            exact,
+            lambda: system.solve(model.residual),
+            lambda: system.estimate(model.residual),
+        )
+        goal = 1 - jnp.where(exact, AIM * direction.gain, self.gain)
+
+        def falls_short(trial: Trial) -> Flag:
+            open_ = (trial.loss_ratio > goal) & (trial.loss_ratio < _HOPELESS)
+            return open_ & (trial.evaluations <= self.corrections)
+
+        def stiffen(carry: tuple[Trial, Count]) -> tuple[Trial, Count]:
+            trial, round_ = carry
+            felt = jnp.where(exact, direction.felt_damping, direction.shift)
+            system = curvature.damped(
+                felt * _STIFFER ** (round_ + 1).astype(felt.dtype)
+            )
+            return correct(model, system, trial, falls_short), round_ + 1
+
+        trial, _ = jax.lax.while_loop(
+            lambda carry: (carry[1] == 0) | ((carry[1] == 1) & falls_short(carry[0])),
+            stiffen,
+            (accelerate(curvature, system, direction.change), jnp.int32(0)),
+        )
+        ratio = trial.loss_ratio
+        return Step(trial.change, ratio, ratio < 1, direction, trial.cg_steps)
+
+    def step(self, curvature: AbstractCurvature, state: _State) -> tuple[Step, _State]:
+        exact, size = state.exact, curvature.model.size
+        worst = jnp.maximum(jnp.max(state.sizes) * reciprocal(size), 1) ** 2
+        passes = jnp.where(exact, worst + curvature.noise, 1 - self.gain)
+        trial_at = jax.jit(lambda damping: self._trial(curvature, damping, exact))
 
         def attempt(search: _Search) -> _Search:
-            trial = follow(
-                model,
-                curvature,
-                blank,
-                search.damping,
-                exact,
-                self.gain,
-                self.corrections,
-            )
-            ratio, best = trial.loss_ratio, search.best
+            trial, best = trial_at(search.damping), search.best
+            ratio, shift = trial.loss_ratio, trial.direction.shift
             better = exact | (search.trials == 0) | (ratio < best.loss_ratio)
-            kept = jax.lax.cond(better, lambda: trial, lambda: best)._replace(
-                cg_steps=best.cg_steps + trial.cg_steps,
-                products=best.products + trial.products,
-                refused=best.refused | ~(ratio < passes),
+            kept = select(better, trial, best)
+            total = sum(x.other_cg_steps + x.direction.cg_steps for x in (trial, best))
+            kept = dataclasses.replace(
+                kept, other_cg_steps=total - kept.direction.cg_steps
             )
             # Past the minimum over dampings, more damping only gains less.
             beyond = ~better & (best.loss_ratio < 1) & (search.damping > state.damping)
             # An exact trial is dear, so the damping jumps by how badly it failed.
-            jump = jnp.maximum(search.damping, trial.factor.shift / 30)
-            jump *= jnp.clip(ratio**0.25, 4, 100)
-            damping = jnp.where(exact, jump, _RATIO * trial.factor.shift)
+            jump = jnp.maximum(search.damping, shift / 30) * jnp.clip(
+                ratio**0.25, 4, 100
+            )
+            damping = jnp.where(exact, jump, _RATIO * shift)
             return _Search(kept, damping, search.trials + 1, (ratio < passes) | beyond)
 
         first = jnp.where(exact, state.damping, state.damping / _RATIO**2)
-        search = jax.lax.while_loop(
+        blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(trial_at, first))
+        step, raised, *_ = jax.lax.while_loop(
             lambda search: ~search.done & (search.trials < _TRIALS),
             attempt,
             _Search(blank, first, jnp.int32(0), jnp.array(False)),
         )
-        report = search.best
-        accepted = report.loss_ratio < jnp.where(exact, passes, 1)
-        report = report._replace(accepted=accepted)
-        return report, self._next(model, curvature, state, report, search.damping)
+        accepted = step.loss_ratio < jnp.where(exact, passes, 1)
+        step = dataclasses.replace(step, accepted=accepted)
+        after_exact = _after_exact(curvature, state, step, raised)
+        return step, select(exact, after_exact, self._after_sketched(state, step))
 
-    def _next(
+    def _after_sketched(self, state: _State, step: Step) -> _State:
+        passed = step.loss_ratio < 1 - self.gain
+        return _State(
+            jnp.where(passed, step.direction.shift, state.damping),
+            ~passed,
+            jnp.zeros_like(state.sizes),
+            state.equilibrated & (step.direction.damping < 1),
+            state.jiggled,
+        )
+
+    def restart(
         self,
         model: Model,
-        curvature: AbstractCurvature,
+        verdict: STOP,
+        best: Unknowns,
         state: _State,
-        report: Report,
-        raised: Scalar,
-    ) -> _State:
-        factor, gain, ratio = report.factor, report.solve.gain, report.loss_ratio
-        agreement = (1 - ratio) * reciprocal(gain)
-        relief = jnp.full_like(gain, 2)
-        for least, value in (0, 1), (0.25, 3**-0.5), (0.75, 1 / 3):
-            relief = jnp.where(agreement > least, value, relief)
-        relief = jnp.where(gain < curvature.noise, 1e-3, relief)
-        after_exact = jnp.where(report.accepted, relief * factor.damping, raised)
-        after_exact = jnp.maximum(after_exact, factor.shift / 1000)
-        passed = ratio < 1 - self.gain
-        after_sketched = jnp.where(passed, factor.shift, state.damping)
-        # A sketched solve leaves 1/(1 − fill) times the loss that an exact one does.
-        promising = report.accepted & (1 - gain < 0.9 * (1 - factor.fill))
-        # When even the least damping gains little, it may be hiding unknowns whose
-        # units are tiny. Full scaling shows them, until the damping swamps G.
-        hidden = state.exact & (gain < 1e-3) & (factor.damping < factor.shift)
-        sizes = jnp.roll(state.sizes, 1).at[0].set(model.size)
-        return _State(
-            jnp.minimum(
-                jnp.where(state.exact, after_exact, after_sketched), model.eps**-2
-            ),
-            jnp.where(state.exact, ~promising, ~passed),
-            jnp.where(state.exact, sizes, 0),
-            jnp.where(state.equilibrated, factor.damping < 1, hidden),
+        key: PRNGKeyArray,
+    ) -> tuple[Flag, Unknowns, _State]:
+        """Once, from nearby, if the solve may have ended at a saddle."""
+        doubtful = is_doubtful(verdict)
+        y = best + _JIGGLE * jnp.where(best == 0, 1, best) * uniform(key, 0, best)
+        return (
+            doubtful & ~state.jiggled,
+            y,
+            self.init(y)._replace(jiggled=jnp.array(True)),
         )
 
 
-def _blank(model: Model) -> Report:
-    zero, vector = jnp.zeros_like(model.size), jnp.zeros_like(model.y)
-    none, no = jnp.int32(0), jnp.array(False)
-    factor = Factor(zero, zero, zero, None)
-    solve = Solve(vector, vector, zero, none, no)
-    return Report(vector, zero, no, factor, solve, no, no, none, none)
+def _after_exact(
+    curvature: AbstractCurvature, state: _State, step: Step, raised: Scalar
+) -> _State:
+    direction, model = step.direction, curvature.model
+    gain, damping = direction.gain, direction.damping
+    eased = next_damping(damping, 1 - step.loss_ratio, gain, curvature.noise)
+    # A sketched solve leaves 1/(1 − fill) times the loss that an exact one does.
+    promising = step.accepted & (1 - gain < 0.9 * (1 - direction.fill))
+    # When even the least damping gains little, it may be hiding unknowns whose units
+    # are tiny. Full scaling shows them, until the damping swamps G.
+    hidden = (gain < curvature.noise) | ((gain < 1e-3) & (damping < direction.shift))
+    return _State(
+        jnp.clip(
+            jnp.where(step.accepted, eased, raised),
+            direction.shift / 1000,
+            model.eps**-2,
+        ),
+        ~promising,
+        jnp.roll(state.sizes, 1).at[0].set(model.size),
+        jnp.where(state.equilibrated, damping < 1, hidden),
+        state.jiggled,
+    )

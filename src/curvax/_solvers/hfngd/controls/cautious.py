@@ -3,98 +3,179 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
 
 from ...._checks import check_setting
-from ...._trees import reciprocal
-from ..fusion import Packed, sums
-from ..model import Model, Scalar, Shape, Unknowns
-from ..parts import AbstractCurvature, AbstractStepControl, Report
-from .geodesic import PROBE, bend
+from ...._random import uniform
+from ...._trees import norm, reciprocal
+from ...damping import next_damping
+from ..curvature import AbstractCurvature
+from ..model import Count, Flag, Model, Scalar, Unknowns
+from ..verdicts import STOP, is_doubtful, is_failure
+from .base import AbstractStepControl, Step
+from .geodesic import AIM, Trial, accelerate, correct
 
-# How much of a column's earlier norm is remembered after a step.
-_MEMORY = 0.5
-# Above this damping all of it is. Second derivatives then rule the step, and they do
-# not fade with the columns.
+_FIRST_DAMPING = 1e-3
+# Below this damping, half of a column's earlier norm is forgotten after each step.
 _HEAVY_DAMPING = 1e-2
+_CORRECTIONS = 4
+# The first, undamped, step must have this share of its predicted gain.
+_LINEAR = 0.999
+# A *crawl*: an unknown has grown by this factor, and so many steps have gained
+# under 1%. An attempt that trails an earlier one may be that slow four times as long.
+_GROWTH, _SLOW_STEPS = 100, 3
+# Restarts end in time for the best attempt to finish within optimistix's 256 steps.
+_LAST_RESTART = 200
+# A fit that changes a sign is tried again if it takes more steps than this.
+_QUICK = 15
+# A shaken start is within this factor of the given one.
+_SHAKE = 30
 
 
 class _State(NamedTuple):
     damping: Scalar
     growth: Scalar  # The factor for the next refusal, which doubles with each.
-    columns: Unknowns
+    columns: Unknowns  # The recent norms of J's columns.
+    fallen: Scalar  # ‖r‖ where the loss last fell by 1%, and the steps taken since.
+    slow_steps: Count
+    record: Scalar  # The least ‖r‖ at which an attempt has ended.
+    steps: Count
+    attempt: Count
+    is_check: Flag  # Whether this attempt only checks a success.
 
 
 class CautiousControl(AbstractStepControl):
-    """One trial a step, which must lower the loss and stay nearly straight.
+    """Levenberg-Marquardt with geodesic acceleration, which restarts after a failure.
 
-    Each unknown is scaled by the norm of its column of J, so that steps do not
-    depend on units. The damping follows the ratio of actual to predicted gain.
+    A step makes one trial, which must lower the loss and stay nearly straight. The
+    first is undamped, and so solves a linear problem at once.
+
+    The first attempt measures each unknown against its own size. That depends on no
+    units, and gives no long lever to an unknown that hardly matters. If it fails or
+    crawls towards infinity, the second leaves the unknowns unscaled. Later attempts
+    shake the start, and bound Marquardt's scaling by the first.
 
     **Arguments:**
 
     - `max_bend`: the largest ratio of the second-order term of a step to the first.
+    - `restarts`: the most attempts after the first. None starts after step 200.
     """
 
-    max_bend: float = 0.375
+    max_bend: float = 0.75
+    restarts: int = 9
 
     def __check_init__(self) -> None:
         check_setting("max_bend", self.max_bend, self.max_bend > 0, "a ratio > 0")
+        check_setting("restarts", self.restarts, self.restarts >= 0, "a count ≥ 0")
 
-    def init(self, shape: Shape) -> Packed[_State]:
-        one = jnp.ones((), shape.dtype)
-        columns = jnp.zeros(shape.unknowns, shape.dtype)
-        return Packed(_State(1e-3 * one, 2 * one, columns))
+    def init(self, y: Unknowns) -> _State:
+        zero, none = jnp.zeros((), y.dtype), jnp.int32(0)
+        inf = zero + jnp.inf
+        return _State(
+            zero,
+            zero + 2,
+            jnp.zeros_like(y),
+            inf,
+            none,
+            inf,
+            none,
+            none,
+            jnp.array(False),
+        )
 
-    def prepare(
-        self, model: Model, state: Packed[_State], columns: Unknowns
-    ) -> tuple[Unknowns, Scalar]:
-        damping, _, earlier = state.unpack()
+    def scale(self, model: Model, columns: Unknowns, state: _State) -> Unknowns:
         # Without a memory, an unknown whose column fades would run off to infinity.
-        return reciprocal(jnp.maximum(columns, earlier)), damping
+        marquardt = jnp.maximum(columns, state.columns)
+        # An unknown that starts at zero has no size but the one that its column gives.
+        typical = jnp.where(model.start == 0, 0, model.typical)
+        largest = jnp.max(marquardt * typical)
+        relative = jnp.where(typical * largest > 0, largest / typical, marquardt)
+        bounded = jnp.hypot(marquardt, model.size * reciprocal(typical))
+        later = jnp.where(state.attempt == 1, jnp.max(marquardt), bounded)
+        return reciprocal(jnp.where(state.attempt == 0, relative, later))
 
-    def step(
-        self, model: Model, curvature: AbstractCurvature, state: Packed[_State]
-    ) -> tuple[Report, Packed[_State]]:
-        damping, growth, earlier = state.unpack()
-        factor = curvature.factor(damping)
-        solve = curvature.solve(factor, model.residual)
-        change = model.evaluate(PROBE * curvature.scale * solve.x) - model.residual
-        curve, steps = curvature.estimate(factor, change, PROBE * solve.x)
-        curve = bend(model, curvature, change, curve)
-        step = curvature.scale * (solve.x + curve)
-        ratio = model.loss_ratio(model.evaluate(step))
+    def step(self, curvature: AbstractCurvature, state: _State) -> tuple[Step, _State]:
+        model, noise = curvature.model, curvature.noise
+        system = curvature.damped(state.damping)
+        direction = system.solve(model.residual)
+        trial, gain = accelerate(curvature, system, direction.change), direction.gain
 
-        noise = curvature.noise
-        accepted = ratio < 1 + noise
-        first, second = sums((solve.x / model.unit) ** 2, (curve / model.unit) ** 2)
-        accepted &= second <= self.max_bend**2 * first
-        # A gain below the noise in the loss cannot be checked, and is trusted.
-        agreement = jnp.where(solve.gain > noise, (1 - ratio) / solve.gain, 1)
-        relief = jnp.maximum(1 / 3, 1 - (2 * jnp.maximum(agreement, 0) - 1) ** 3)
-        relief = jnp.where(jnp.abs(agreement - 1) < 0.01, 1 / 30, relief)
-        relief = jnp.where(solve.gain > noise, relief, 1e-6)
+        def length(change: Unknowns) -> Scalar:
+            return norm(change * reciprocal(curvature.scale)) / model.unit
+
+        speed = length(trial.velocity)
+        straight = length(trial.change - trial.velocity) <= self.max_bend * speed
+
+        def falls_short(trial: Trial) -> Flag:
+            short = trial.loss_ratio > 1 - AIM * gain + noise
+            return straight & short & (trial.evaluations <= _CORRECTIONS)
+
+        # Halfway up the spectrum, the corrections move only the valley's steep walls.
+        stiff = curvature.damped(jnp.maximum(system.shift, jnp.sqrt(system.shift)))
+        trial = correct(model, stiff, trial, falls_short)
+        ratio = trial.loss_ratio
+
+        # Models often have a pole or a symmetry where an unknown changes its sign.
+        crosses = jnp.any((model.y * (model.y + trial.change) < 0) & (model.start != 0))
+        share = jnp.where(crosses & (state.attempt == 0), AIM, 0).astype(gain.dtype)
+        share = jnp.where(state.damping == 0, _LINEAR, share)
+        accepted = straight & (ratio < 1 - share * gain + noise)
+
         # After a refusal, skip the dampings that are too small to change the step.
-        felt = solve.gain * reciprocal(first) / 100
-        raised = jnp.maximum(growth * damping, felt)
-        damping = jnp.where(accepted, relief * damping, raised)
-        fades = accepted & (damping < _HEAVY_DAMPING)
-        columns = jnp.maximum(curvature.columns, earlier)
-        after = _State(
+        felt = gain * reciprocal(speed) ** 2 / 100
+        raised = jnp.maximum(state.growth * state.damping, felt)
+        raised = jnp.where(state.damping == 0, _FIRST_DAMPING, raised)
+        eased = next_damping(state.damping, 1 - ratio, gain, noise)
+        damping = jnp.where(accepted, eased, raised)
+        columns = jnp.maximum(curvature.columns, state.columns)
+        size = model.size * jnp.sqrt(jnp.where(accepted, ratio, 1))
+        fell = size < 0.99**0.5 * state.fallen
+        state = _State(
             jnp.clip(damping, curvature.floor, model.eps**-2),
-            jnp.where(accepted, 2, 2 * growth),
-            jnp.where(fades, _MEMORY * columns, columns),
+            jnp.where(accepted, 2, 2 * state.growth),
+            jnp.where(accepted & (damping < _HEAVY_DAMPING), columns / 2, columns),
+            jnp.where(fell, size, state.fallen),
+            jnp.where(fell, 0, state.slow_steps + accepted.astype(jnp.int32)),
+            state.record,
+            state.steps + 1,
+            state.attempt,
+            state.is_check,
         )
-        steps += solve.steps
-        report = Report(
-            step,
-            ratio,
-            accepted,
-            factor._replace(data=None),
-            solve,
-            exact=jnp.array(True),
-            refused=~accepted,
-            cg_steps=steps,
-            products=steps,
-            undamped=curvature.barely_damps(factor),
+        return Step(trial.change, ratio, accepted, direction, trial.cg_steps), state
+
+    def restart(
+        self,
+        model: Model,
+        verdict: STOP,
+        best: Unknowns,
+        state: _State,
+        key: PRNGKeyArray,
+    ) -> tuple[Flag, Unknowns, _State]:
+        running, retried = verdict == STOP.running, state.attempt > 0
+        runs_off = model.has_grown(_GROWTH) & (state.slow_steps >= _SLOW_STEPS)
+        trails = (0.99 * state.fallen > state.record) & (
+            state.slow_steps >= 4 * _SLOW_STEPS
         )
-        return report, Packed(after)
+        out_of_time = retried & (state.steps == _LAST_RESTART)
+        # Convergence is slow where the residual stays large, as it does beyond a pole.
+        flipped = jnp.any(model.y * model.start < 0) & (state.steps > _QUICK) & ~retried
+        doubtful = is_failure(verdict) | is_doubtful(verdict)
+        troubled = jnp.where(
+            running, runs_off | trails | out_of_time, doubtful | flipped
+        )
+        again = (state.attempt < self.restarts) & (state.steps < _LAST_RESTART)
+        again &= troubled & ~state.is_check
+        # When the attempts run out, the best of them goes on.
+        finishes = troubled & retried & (state.attempt <= self.restarts)
+
+        draw = uniform(key, state.attempt, best)
+        shaken = jnp.where(model.start == 0, draw, model.start * _SHAKE**draw)
+        y = jnp.where(again, jnp.where(state.attempt == 0, model.start, shaken), best)
+        fresh = self.init(y)._replace(
+            damping=jnp.full_like(state.damping, _FIRST_DAMPING),
+            record=jnp.fmin(state.record, model.size),
+            steps=state.steps,
+            attempt=jnp.where(again, state.attempt, self.restarts) + 1,
+            is_check=~running & ~doubtful,
+        )
+        return again | finishes, y, fresh

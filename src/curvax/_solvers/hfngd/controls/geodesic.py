@@ -1,145 +1,76 @@
-"""Curved steps: geodesic acceleration, and corrections beyond it."""
+"""Curved steps, along which the residual stays near its linear prediction."""
 
-import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ..fusion import Packed
-from ..model import Model, Residuals, Scalar, Unknowns
-from ..parts import AbstractCurvature, Count, Factor, Flag, Report, Solve
+from ...._workarounds import select
+from ..curvature import AbstractCurvature, AbstractDampedSystem
+from ..model import Count, Flag, Model, Residuals, Scalar, Unknowns
 
 # The fraction of the step at which the second derivative is taken by a difference.
-PROBE = 0.1
-_STIFFER = 100.0  # The corrections' damping over the step's, and its rise on a failure.
-_HOPELESS = 1e5  # A loss ratio that corrections do not bring back.
+_PROBE = 0.1
+# Corrections aim for this share of the gain that an exact solve predicts.
+AIM = 0.8
 
 
-def bend(
-    model: Model, curvature: AbstractCurvature, change: Residuals, x: Unknowns
-) -> Unknowns:
-    """Half the acceleration.
+class Trial(NamedTuple):
+    """The best point so far on the way that `velocity` leads."""
 
-    `change` is the residual's over `PROBE` times the velocity, and `x` the solution
-    for the part of it that is not linear.
-    """
-    # The difference magnifies rounding a hundredfold, which would swamp a short step.
-    resolved = model.loss_ratio(change) > (curvature.rounding / PROBE**2) ** 2
-    return jnp.where(resolved, x / PROBE**2, 0)
-
-
-class _Tally(NamedTuple):
-    stage: Count  # The velocity is found in stage 0, and the acceleration in stage 1.
-    failures: Count
+    velocity: Unknowns
+    change: Unknowns
+    residual: Residuals
+    loss_ratio: Scalar
+    evaluations: Count
     cg_steps: Count
 
 
-class _Path(NamedTuple):
-    x: Unknowns  # The best point so far, and the residual and loss ratio there.
-    residual: Residuals
-    ratio: Scalar
-    velocity: Unknowns
-    tally: Packed[_Tally]
+def accelerate(
+    curvature: AbstractCurvature, system: AbstractDampedSystem, velocity: Unknowns
+) -> Trial:
+    """The step v + a/2, with Transtrum and Sethna's geodesic acceleration a.
+
+    It is left for `correct` to evaluate.
+    """
+    model = curvature.model
+    moved = model.evaluate(_PROBE * velocity) - model.residual
+    bend = system.estimate(moved, minus=_PROBE * velocity)
+    # The difference magnifies rounding a hundredfold, which would swamp a short step.
+    resolved = model.loss_ratio(moved) > (curvature.rounding / _PROBE**2) ** 2
+    change = velocity + jnp.where(resolved, bend.change / _PROBE**2, 0)
+    unknown = jnp.full_like(model.size, jnp.inf)
+    return Trial(velocity, change, model.residual, unknown, jnp.int32(0), bend.cg_steps)
 
 
-class _Leg(NamedTuple):
-    """A part of the path that shares one factor."""
-
-    path: _Path
-    damping: Scalar  # For the next leg.
-    factor: Factor  # Of the first leg, without its data.
-    solve: Solve
-
-
-def follow(
+def correct(
     model: Model,
-    curvature: AbstractCurvature,
-    blank: Report,
-    damping: Scalar,
-    exact: Flag,
-    gain: float,
-    corrections: int,
-) -> Report:
-    """A step that is bent so that the residual stays near its linear prediction.
+    system: AbstractDampedSystem,
+    trial: Trial,
+    wanted: Callable[[Trial], Flag],
+) -> Trial:
+    """Evaluate a new trial, then apply the chord method to r(y + δ) = r + Jv.
 
-    The velocity is an `exact` solve, or else an estimate. Acceleration comes first.
-    While the loss has not fallen by `gain`, or by most of what an exact solve
-    predicts, corrections remove what remains of the deviation. They take a higher
-    damping, and so move only stiff directions, along which the old Jacobian holds.
-
-    All stages share one loop, so that the residual, the factorisation and the
-    estimate are each compiled once.
+    That goes on while it is `wanted` and lowers the loss.
     """
 
-    def unfinished(path: _Path, solve: Solve) -> Flag:
-        stage, failures, _ = path.tally.unpack()
-        goal = 1 - jnp.where(exact, 0.8 * solve.gain, gain)
-        open_ = (path.ratio > goal) & (path.ratio < _HOPELESS) & (failures < 2)
-        return (stage < 2) | (open_ & (stage < 2 + corrections))
+    def corrected(old: Trial) -> Trial:
+        pull = system.estimate(old.residual - model.residual, minus=old.velocity)
+        steps = old.cg_steps + pull.cg_steps
+        return old._replace(change=old.change + pull.change, cg_steps=steps)
 
-    def advance(factor: Factor, path: _Path) -> _Path:
-        stage, failures, cg_steps = path.tally.unpack()
-        starts, accelerates = stage == 0, stage == 1
-        # At the start of an exact step both sides are zero, and the velocity stays.
-        change = path.residual - jnp.where(starts & ~exact, 0, model.residual)
-        linear = jnp.where(stage < 2, path.x, path.velocity)
-        x, steps = curvature.estimate(factor, change, linear)
-        velocity = jnp.where(starts, path.velocity + x, path.velocity)
-        x = jnp.where(
-            accelerates, velocity + bend(model, curvature, change, x), path.x + x
-        )
-        x = jnp.where(starts, PROBE * velocity, x)
-        residual = model.evaluate(curvature.scale * x)
-        ratio = model.loss_ratio(residual)
-        better = (stage < 2) | (ratio < path.ratio)
-        failures += (~better).astype(jnp.int32)
-        return _Path(
-            jnp.where(better, x, path.x),
-            jnp.where(better, residual, path.residual),
-            jnp.where(better, ratio, path.ratio),
-            velocity,
-            Packed(_Tally(stage + 1, failures, cg_steps + steps)),
-        )
+    def improve(carry: tuple[Trial, Flag]) -> tuple[Trial, Flag]:
+        old, is_new = carry[0], carry[0].evaluations == 0
+        new = jax.lax.cond(is_new, lambda: old, lambda: corrected(old))
+        residual = model.evaluate(new.change)
+        new = new._replace(residual=residual, loss_ratio=model.loss_ratio(residual))
+        better = is_new | (new.loss_ratio < old.loss_ratio)
+        tally = {"evaluations": old.evaluations + 1, "cg_steps": new.cg_steps}
+        return select(better, new, old)._replace(**tally), better
 
-    def walk(leg: _Leg) -> _Leg:
-        factor, before = curvature.factor(leg.damping), leg.path.tally.unpack()
-        starts = before.stage == 0
-        solve = jax.lax.cond(
-            starts & exact,
-            lambda: curvature.solve(factor, model.residual),
-            lambda: leg.solve,
-        )
+    def goes_on(carry: tuple[Trial, Flag]) -> Flag:
+        trial, improved = carry
+        return (trial.evaluations == 0) | (improved & wanted(trial))
 
-        def goes_on(path: _Path) -> Flag:
-            stage, failures, _ = path.tally.unpack()
-            same = (failures == before.failures) & ~(starts & (stage == 2))
-            return same & unfinished(path, solve)
-
-        path = leg.path._replace(velocity=solve.x)
-        path = jax.lax.while_loop(goes_on, functools.partial(advance, factor), path)
-        felt = jnp.where(exact, factor.effective_damping, factor.shift)
-        first = jax.lax.cond(
-            starts, lambda: factor._replace(data=None), lambda: leg.factor
-        )
-        damping = _STIFFER * jnp.where(starts, felt, leg.damping)
-        return _Leg(path, damping, first, solve._replace(x=path.velocity))
-
-    zero, none = blank.step, blank.cg_steps
-    tally = Packed(_Tally(none, none, none))
-    path = _Path(zero, model.residual, blank.loss_ratio, zero, tally)
-    path, _, factor, solve = jax.lax.while_loop(
-        lambda leg: unfinished(leg.path, leg.solve),
-        walk,
-        _Leg(path, damping, blank.factor, blank.solve),
-    )
-    steps = solve.steps + path.tally.unpack().cg_steps
-    return blank._replace(
-        step=curvature.scale * path.x,
-        loss_ratio=path.ratio,
-        factor=factor,
-        solve=solve,
-        exact=exact,
-        cg_steps=steps,
-        products=steps,
-    )
+    return jax.lax.while_loop(goes_on, improve, (trial, jnp.array(True)))[0]

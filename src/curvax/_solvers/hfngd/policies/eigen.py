@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -10,18 +11,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ...._checks import check_count, check_fits, check_tolerances
 from ...._linalg.eigen.recurrence import single_run
 from ...._linalg.eigen.ritz import sweep
-from ...._operators.folding import woodbury_solve
-from ..budget import check_step_fits
-from ..model import Model, Scalar, Shape, Unknowns
-from ..parts import (
-    AbstractCurvature,
-    AbstractPreconditionerPolicy,
-    Count,
-    Factor,
-    Flag,
-    Prepare,
-)
-from .diagonal import probed_columns
+from ...._operators.low_rank import TruncatedEigenLinearOperator
+from ...._operators.woodbury import WoodburyLinearOperator
+from ...._trees import flat_mv
+from ..controls.base import Step
+from ..curvature import AbstractCurvature, PreconditionedSystem
+from ..model import Count, Flag, Model, Scalar, Unknowns
+from .base import AbstractPolicy, Approximation
 
 # The basis, its products and two arrays of working space, in units of the basis.
 _COPIES = 4
@@ -36,7 +32,7 @@ class _Basis(NamedTuple):
     epoch: Count
 
 
-class EigenPolicy(AbstractPreconditionerPolicy):
+class EigenPolicy(AbstractPolicy):
     """Precondition with (VΛVᵀ + μI)⁻¹ for Ritz pairs of G.
 
     Every `interval` steps the rank k grows if λ_k > `alpha`·μ, and one run of k
@@ -69,8 +65,8 @@ class EigenPolicy(AbstractPreconditionerPolicy):
             increment=self.increment, alpha=self.alpha, epsilon=self.epsilon
         )
 
-    def init(self, shape: Shape) -> _Basis:
-        n, _, dtype, memory = shape
+    def init(self, y: Unknowns, residuals: int, memory: int) -> _Basis:
+        n, dtype = len(y), y.dtype
         rank = min(self.rank, self.max_rank, n)
         cure = "Lower `rank`, or raise `HFNGD(memory=...)`."
         check_fits(f"A basis of rank {rank}", _COPIES * rank * n, dtype, cure, memory)
@@ -80,18 +76,19 @@ class EigenPolicy(AbstractPreconditionerPolicy):
         rows = jnp.zeros((capacity, n), dtype)
         return _Basis(rows[:, 0], rows, jnp.int32(rank), jnp.int32(0))
 
-    def build(
-        self, model: Model, state: _Basis, prepare: Prepare, key: PRNGKeyArray
-    ) -> tuple[AbstractCurvature, _Basis]:
-        check_step_fits(model, _COPIES * state.rows.size, "A step with this basis")
-        probe_key, start_key, run_key = jax.random.split(key, 3)
-        curvature = _Eigen(model, probed_columns(model, probe_key), prepare)
-        capacity, n = state.rows.shape
-
+    def factor(
+        self,
+        model: Model,
+        approximation: Approximation,
+        scale: Unknowns,
+        state: _Basis,
+        key: PRNGKeyArray,
+    ) -> tuple[AbstractCurvature, _Basis, Count]:
+        model._budget.check(_COPIES * state.rows.size, "A step with this basis")
+        start_key, run_key = jax.random.split(key)
+        mv = flat_mv(model.operator.scaled(model.unflatten(scale)))
+        (capacity, n), rank = state.rows.shape, state.rank
         due = state.epoch % self.interval == 0
-        too_large = state.values[state.rank - 1] > self.alpha * curvature.first_damping
-        grown = jnp.minimum(state.rank + self.increment, capacity)
-        rank = jnp.where(due & too_large, grown, state.rank)
 
         def unfinished(carry: tuple[_Basis, Flag, Count]) -> Flag:
             return ~carry[1] & (carry[2] < self.sweeps)
@@ -101,7 +98,7 @@ class EigenPolicy(AbstractPreconditionerPolicy):
             products = jax.lax.fori_loop(
                 jnp.int32(0),
                 rank,
-                lambda i, out: out.at[i].set(curvature.mv(basis.rows[i])),
+                lambda i, out: out.at[i].set(mv(basis.rows[i])),
                 jnp.zeros_like(basis.rows),
             )
             drift = jnp.linalg.norm(products - basis.values[:, None] * basis.rows)
@@ -113,16 +110,28 @@ class EigenPolicy(AbstractPreconditionerPolicy):
 
         def lanczos() -> _Basis:
             start = jax.random.normal(start_key, (n,), state.rows.dtype)
-            values, rows = single_run(curvature.mv, start, capacity, rank, run_key)
+            values, rows = single_run(mv, start, capacity, rank, run_key)
             return _Basis(values, rows, rank, state.epoch)
 
         kept, stale, sweeps = jax.lax.while_loop(
             unfinished, refresh, (state, due, jnp.int32(0))
         )
         basis = jax.lax.cond(stale, lanczos, lambda: kept)
-        curvature.use(basis, self.nystrom)
-        curvature.products = rank * (sweeps + stale.astype(jnp.int32))
-        return curvature, basis._replace(epoch=state.epoch + 1)
+        # A Jacobian that is not finite is for the solver to report, not the operator.
+        finite = jnp.all(jnp.isfinite(basis.values))
+        values = jnp.where(finite, jnp.maximum(basis.values, 0), 0)
+        pairs = TruncatedEigenLinearOperator(values, jnp.where(finite, basis.rows.T, 0))
+        lift = values[rank - 1] if self.nystrom else jnp.zeros_like(values[0])
+        woodbury = WoodburyLinearOperator(pairs, 1, complement=1)
+        curvature = _Eigen(model, approximation.columns, scale, rank, woodbury, lift)
+        products = rank * (sweeps + stale.astype(jnp.int32))
+        return curvature, basis._replace(epoch=state.epoch + 1), products
+
+    def adapt(self, curvature: "_Eigen", state: _Basis, step: Step) -> _Basis:
+        due = state.epoch % self.interval == 0
+        too_large = state.values[state.rank - 1] > self.alpha * step.direction.damping
+        grown = jnp.minimum(state.rank + self.increment, len(state.rows))
+        return state._replace(rank=jnp.where(due & too_large, grown, state.rank))
 
 
 def _swept(basis: _Basis, products: Float[Array, "capacity n"]) -> _Basis:
@@ -142,15 +151,13 @@ def _swept(basis: _Basis, products: Float[Array, "capacity n"]) -> _Basis:
 
 
 class _Eigen(AbstractCurvature):
-    def use(self, basis: _Basis, nystrom: bool) -> None:
-        self.rank, self.rows = basis.rank, basis.rows
-        self.values = jnp.maximum(basis.values, 0)
-        self.lift: Scalar | float = self.values[basis.rank - 1] if nystrom else 0.0
+    woodbury: WoodburyLinearOperator
+    lift: Scalar  # What the complement of V gets on top of the damping.
 
-    def precondition(self, factor: Factor, v: Unknowns) -> Unknowns:
-        return woodbury_solve(
-            self.rows,
-            lambda w: w / (self.values + factor.shift),
-            factor.shift + self.lift,
-            v,
+    def damped(self, damping: Scalar) -> PreconditionedSystem:
+        shift = jnp.maximum(damping, self.least_shift)
+        woodbury = self.woodbury.with_damping(shift)
+        woodbury = eqx.tree_at(lambda m: m.complement, woodbury, shift + self.lift)
+        return PreconditionedSystem(
+            damping, shift, 0 * shift, self, woodbury.inverse().mv
         )

@@ -1,0 +1,202 @@
+"""The linear least-squares problems of one step, as a control sees them.
+
+With δ = D·x for the control's scaling D, each is to minimise ‖Jδ + b‖² + μ‖x‖². Below,
+G stands for DJᵀJD.
+"""
+
+import abc
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from ..._operators.gauss_newton import GaussNewtonLinearOperator
+from ..._random import uniform
+from ..._trees import norm, reciprocal
+from ..._workarounds import dot
+from .model import Count, Flag, Model, Residuals, Scalar, Unknowns
+
+# Evaluations that estimate the norms of J's rows, to a factor of four in every row.
+_ROW_PROBES = 8
+
+
+class Direction(eqx.Module):
+    """The solution of an `AbstractDampedSystem`.
+
+    **Attributes:**
+
+    - `change`: δ, in the unknowns' own units.
+    - `gain`: the fraction of ‖b‖² that δ removes if the residual is linear, or NaN
+        for an estimate.
+    - `gradient`: Jᵀb/‖b‖, or NaN for an estimate.
+    - `cg_steps`, `converged`: what PCG took, and whether it met its tolerance.
+    - `damping`, `shift`, `fill`: those of the system.
+    """
+
+    change: Unknowns
+    gain: Scalar
+    gradient: Unknowns
+    cg_steps: Count
+    converged: Flag
+    damping: Scalar
+    shift: Scalar
+    fill: Scalar
+
+    @property
+    def is_estimate(self) -> Flag:
+        return jnp.isnan(self.gain)
+
+    @property
+    def felt_damping(self) -> Scalar:
+        """The damping at which an exact solve resembles a sketched one."""
+        return self.shift / jnp.maximum(1 - self.fill, 1e-3)
+
+
+class AbstractDampedSystem(eqx.Module):
+    """The problem at one damping, factored and ready for any right-hand side b.
+
+    **Attributes:** `damping` is μ. `shift` is the damping in the preconditioner, which
+    rounding may make larger. `fill` is the effective dimension of G over the rank of
+    a sketch, and otherwise zero.
+    """
+
+    damping: Scalar
+    shift: Scalar
+    fill: Scalar
+
+    @abc.abstractmethod
+    def solve(
+        self,
+        b: Residuals,
+        rtol: ArrayLike = 0.1,
+        max_steps: int = 30,
+        euclidean: bool = False,
+    ) -> Direction:
+        """Solve exactly, or by PCG until its residual has fallen by `rtol`.
+
+        That residual is measured in the preconditioner's norm, unless `euclidean`.
+        """
+
+    @abc.abstractmethod
+    def estimate(self, b: Residuals, minus: Unknowns | None = None) -> Direction:
+        """The cheapest solve for b − J·`minus`: with a sketch, that on the sketch."""
+
+    def _direction(
+        self,
+        change: Unknowns,
+        gain: ArrayLike = jnp.nan,
+        gradient: ArrayLike = jnp.nan,
+        cg_steps: ArrayLike = 0,
+        converged: ArrayLike = True,
+    ) -> Direction:
+        numbers = (
+            jnp.asarray(gain, change.dtype),
+            jnp.full_like(change, gradient),
+            jnp.int32(cg_steps),
+        )
+        own = self.damping, self.shift, self.fill
+        return Direction(change, *numbers, jnp.asarray(converged), *own)
+
+
+class AbstractCurvature(eqx.Module):
+    """One step's Gauss-Newton matrix, scaled and factored for every damping.
+
+    **Attributes:**
+
+    - `model`: the `Model`.
+    - `columns`: the norms of J's columns, which may be estimates.
+    - `scale`: D.
+    - `rank`: that of the approximation.
+    """
+
+    model: Model
+    columns: Unknowns
+    scale: Unknowns
+    rank: Count
+
+    @abc.abstractmethod
+    def damped(self, damping: Scalar) -> AbstractDampedSystem:
+        """The system at this damping."""
+
+    @property
+    def operator(self) -> GaussNewtonLinearOperator:
+        """G, on pytrees like the unknowns."""
+        return self.model.operator.scaled(self.model.unflatten(self.scale))
+
+    @property
+    def floor(self) -> float:
+        """The least useful damping, where G has unit trace."""
+        return self.model.eps / 4
+
+    @property
+    def least_shift(self) -> Scalar:
+        """The same at G's own trace. It is never zero."""
+        least = self.floor * norm(self.scale * self.columns) ** 2
+        return jnp.maximum(least, jnp.finfo(least.dtype).tiny ** 0.5)
+
+    @property
+    def rounding(self) -> Scalar:
+        """About how far rounding moves the residual, relative to its norm."""
+        model = self.model
+        moved = jnp.linalg.norm(self.columns * model.y / model.unit)
+        return model.eps * (1 + jnp.minimum(moved, model.eps**-2))
+
+    @property
+    def noise(self) -> Scalar:
+        """The least relative change in the loss that can be told from rounding."""
+        return 4 * self.rounding
+
+    @property
+    def is_singular(self) -> Flag:
+        """Whether the columns of J that are not zero are known to be dependent."""
+        return jnp.array(False)
+
+    def sensitivities(self, weights: Unknowns, key: PRNGKeyArray) -> Residuals:
+        """The norms of the rows of J·diag(`weights`), or estimates by differences."""
+        model = self.model
+
+        def add(index: Count, total: Residuals) -> Residuals:
+            probe = 3**0.5 * uniform(key, index, weights)
+            return jnp.hypot(total, model.evaluate(probe * weights) - model.residual)
+
+        total = jax.lax.fori_loop(0, _ROW_PROBES, add, jnp.zeros_like(model.residual))
+        return total / _ROW_PROBES**0.5
+
+    def undamped(self, direction: Direction) -> tuple[Unknowns, Scalar]:
+        """The Gauss-Newton step and its gain, or ∞ where they are not known.
+
+        Without a factor of J, they are known when `direction` had the least damping.
+        """
+        scaled = direction.change * reciprocal(self.scale) / self.model.unit
+        least = direction.converged & (direction.damping <= 2 * self.least_shift)
+        # Even that may hold the step back, and hide some of the gain.
+        free = 100 * direction.damping * dot(scaled, scaled) <= direction.gain
+        known = least & (free | (direction.gain <= self.noise))
+        unknown = jnp.where(known, 0, jnp.inf).astype(scaled.dtype)
+        return direction.change + unknown, jnp.where(known, direction.gain, jnp.inf)
+
+
+class PreconditionedSystem(AbstractDampedSystem):
+    """Solved by PCG. `preconditioner` is a multiple of about (G + μI)⁻¹."""
+
+    curvature: AbstractCurvature
+    preconditioner: Callable[[Unknowns], Unknowns]
+
+    def solve(
+        self,
+        b: Residuals,
+        rtol: ArrayLike = 0.1,
+        max_steps: int = 30,
+        euclidean: bool = False,
+    ) -> Direction:
+        scale = self.curvature.scale
+        operator = self.curvature.operator.with_damping(self.damping)
+        found = operator._cgls(b, self.preconditioner, rtol, max_steps, euclidean)
+        gradient = found.gradient * reciprocal(scale)
+        tally = found.num_steps, found.converged
+        return self._direction(-scale * found.value, found.gain, gradient, *tally)
+
+    def estimate(self, b: Residuals, minus: Unknowns | None = None) -> Direction:
+        return self.solve(b if minus is None else b - self.curvature.model.push(minus))

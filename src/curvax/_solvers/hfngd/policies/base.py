@@ -1,0 +1,61 @@
+"""What `HFNGD` asks of a policy."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray
+
+from ...._trees import column_norms
+from ..controls.base import Step
+from ..curvature import AbstractCurvature
+from ..model import Count, Model, Unknowns
+
+_COLUMN_PROBES = 4
+
+
+class SKETCH(eqx.Enumeration):
+    """Which kind of sketch a step used. `SKETCH[kind]` is its name."""
+
+    none = "none"
+    batched = "batched"
+    partial = "partial"
+    plain = "plain"
+    dense = "dense"
+
+
+class Approximation(eqx.Module):
+    """What a policy knows of J before the unknowns are scaled."""
+
+    columns: Unknowns  # The norms of J's columns.
+    kind: SKETCH
+    data: Any = None
+
+
+class AbstractPolicy(eqx.Module):
+    """Approximates the Gauss-Newton matrix. Its state is a pytree of arrays."""
+
+    def init(self, y: Unknowns, residuals: int, memory: int) -> Any:
+        return None
+
+    def approximate(self, model: Model, key: PRNGKeyArray) -> Approximation:
+        """By default the columns alone, roughly, from a few reverse passes."""
+        shape = _COLUMN_PROBES, len(model.residual)
+        images = jax.lax.map(model.pull, jax.random.normal(key, shape, model.y.dtype))
+        return Approximation(column_norms(images) / _COLUMN_PROBES**0.5, SKETCH.none)
+
+    @abc.abstractmethod
+    def factor(
+        self,
+        model: Model,
+        approximation: Approximation,
+        scale: Unknowns,
+        state: Any,
+        key: PRNGKeyArray,
+    ) -> tuple[AbstractCurvature, Any, Count | int]:
+        """The curvature in scaled unknowns, the new state and the products spent."""
+
+    def adapt(self, curvature: Any, state: Any, step: Step) -> Any:
+        """The state for the next step, given how this one went."""
+        return state
