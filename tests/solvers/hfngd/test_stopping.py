@@ -189,6 +189,51 @@ def test_a_loss_that_an_adaptive_ode_solver_makes_noisy():
             assert fit.stats["loss"] < 1.02 * np.sum(residual(theirs, data) ** 2) / 2
 
 
+T = np.linspace(0, 5, 40)
+NOISE = 1 + 1e-3 * np.random.default_rng(0).normal(size=40)
+
+
+@pytest.mark.parametrize(
+    ("model", "truth", "draws"),
+    [
+        (
+            lambda p: p[0] * jnp.exp(-p[1] * T) + p[2] * jnp.exp(-p[3] * T),
+            [3, 3, 1, 0.4],
+            [np.zeros(4), np.ones(4)],
+        ),
+        (lambda p: p[0] * jnp.exp(20 * p[1] * T), [3, 0.03], [[1, 0.5], [1, 1]]),
+        (lambda p: p[0] * jnp.exp(-p[1] * T), [3e-19, 1.5], [np.ones(2)]),
+    ],
+    ids=["symmetric", "enormous", "tiny"],
+)
+def test_a_careless_start(model, truth, draws):
+    data = model(np.array(truth)) * NOISE
+
+    def residual(p, _):
+        return model(p) - data
+
+    for start in draws:
+        fit = optx.least_squares(residual, cx.HFNGD(), np.array(start, float))
+        assert fit.stats["loss"] <= np.sum(residual(np.array(truth), None) ** 2) / 2
+
+
+def test_a_local_minimum_at_which_the_jacobian_is_singular():
+    """Freudenstein and Roth's function, whose published least sum there is 48.9842."""
+
+    def residual(p):
+        first = p[0] - 13 + ((5 - p[1]) * p[1] - 2) * p[1]
+        return first, p[0] - 29 + ((p[1] + 1) * p[1] - 14) * p[1]
+
+    assert 2 * solve(residual, [0.5, -2]).stats["loss"] < 48.9843
+
+
+def test_a_factorisation_leaves_its_symmetric_start():
+    matrix = np.random.default_rng(0).normal(size=(10, 10)) * 0.6 ** np.arange(10)
+    fit = solve(lambda p: p[0] @ p[1].T - matrix, np.full((2, 10, 2), 0.1))
+    assert fit.stats["stop"] == cx.STOP.singular_minimum
+    assert_allclose(2 * fit.stats["loss"], np.sum(np.linalg.svd(matrix)[1][2:] ** 2))
+
+
 def power_sums(x):
     return [jnp.sum(x**k) - np.sum(np.array([1.0, 2, 3, 2]) ** k) for k in range(1, 5)]
 

@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from ..._random import uniform
 from .curvature import AbstractCurvature
-from .model import Count, Flag, Model, Scalar, Unknowns
+from .model import Count, Flag, Scalar, Unknowns
 
 # An unknown is dormant if a change by its own size moves r by less than this share.
 _DORMANT = 1e-3
@@ -15,23 +15,41 @@ _DORMANT = 1e-3
 _REACH, _PROBES = 1000, 32
 
 
-def is_small_step(model: Model, change: Unknowns, rtol: Scalar) -> Flag:
-    """Whether `change` is within `rtol` of every unknown, or of nought's rounding."""
-    sizes = jnp.maximum(jnp.abs(model.y), model.eps * jnp.abs(model.start))
-    return jnp.all(jnp.abs(change) <= rtol * sizes)
+def is_small_step(
+    curvature: AbstractCurvature, change: Unknowns, rtol: ArrayLike
+) -> Flag:
+    """Whether `change` is within `rtol` of each unknown, or of one that is nought.
+
+    An unknown is nought if it is far below its start and its change is lost in rounding.
+    """
+    model, change = curvature.model, jnp.abs(change)
+    lost = curvature.columns * change <= curvature.rounding * model.size
+    nought = lost & ((change <= rtol * jnp.abs(model.start)) | (model.start == 0))
+    return jnp.all((change <= rtol * jnp.abs(model.y)) | nought)
 
 
 def backward_error(
-    curvature: AbstractCurvature, allowed: Unknowns, key: PRNGKeyArray
+    curvature: AbstractCurvature, tolerance: Scalar, at_root: Flag, key: PRNGKeyArray
 ) -> Scalar:
-    """Oettli and Prager's error, max |rᵢ| / (√n·‖Jᵢ·diag(`allowed`)‖).
+    """Oettli and Prager's error, max |rᵢ| / (√n·‖Jᵢ·diag(δ)‖).
 
     It is at most one if each residual, alone, would vanish under some change in the
-    unknowns of root mean square `allowed`. So a heavy row hides no other.
+    unknowns of root mean square δ. So a heavy row hides no other. δ is rounding, plus
+    `tolerance` times the least of three sizes, which neither an offset nor a far start
+    nor a runaway inflates.
+
+    No relative change reaches a root at zero. So `at_root`, the rows are excused that
+    vanish when the unknowns which have all but vanished are set to zero.
     """
-    residual = jnp.abs(curvature.model.residual)
-    reach = len(allowed) ** 0.5 * curvature.sensitivities(allowed, key)
-    return jnp.max(jnp.where(residual == 0, 0, residual / reach))
+    model = curvature.model
+    y, start = jnp.abs(model.y), jnp.abs(model.start)
+    natural = jnp.minimum(jnp.minimum(y, start), jnp.abs(model.y - model.start))
+    allowed = tolerance * natural + 4 * model.eps * y
+    reach = len(y) ** 0.5 * curvature.sensitivities(allowed, key)
+    faded = (y <= model.eps ** (1 / 6) * start) | (start == 0)
+    excused = at_root & (model.evaluate(jnp.where(faded, -model.y, 0)) == 0)
+    excused |= model.residual == 0
+    return jnp.max(jnp.where(excused, 0, jnp.abs(model.residual) / reach))
 
 
 def has_level_gradient(curvature: AbstractCurvature, gradient: Unknowns) -> Flag:

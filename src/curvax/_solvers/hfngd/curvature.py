@@ -153,6 +153,16 @@ class AbstractCurvature(eqx.Module):
         """Whether the columns of J that are not zero are known to be dependent."""
         return jnp.array(False)
 
+    @property
+    def has_collapsed(self) -> Flag:
+        """Whether J is known to be singular because few residuals respond at all."""
+        return jnp.array(False)
+
+    @property
+    def firm_rank(self) -> Count:
+        """The rank that J is known to have, by a wide margin over rounding."""
+        return jnp.int32(0)
+
     def sensitivities(self, weights: Unknowns, key: PRNGKeyArray) -> Residuals:
         """The norms of the rows of J·diag(`weights`), or estimates by differences."""
         model = self.model

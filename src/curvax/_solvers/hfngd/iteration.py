@@ -18,6 +18,10 @@ from .verdicts import STOP, first_that_holds, is_doubtful
 
 # An attempt has stalled once it has met an overflowing Jacobian so often.
 _MAX_RETREATS = 8
+# Two attempts have reached one point if their unknowns agree to this share.
+_SAME_POINT = 1e-3
+# A solve that stalls has run away if an unknown has grown by this factor.
+_GROWTH = 10
 
 
 class Parts(NamedTuple):
@@ -101,7 +105,9 @@ def advance(
         model, approximation, scale, old.policy, key
     )
     step, controlled = control.step(curvature, old.control)
-    summary = Summary(curvature, step, key, jnp.maximum(state.top_rank, curvature.rank))
+    summary = Summary(
+        curvature, step, key, jnp.maximum(state.top_rank, curvature.firm_rank)
+    )
     verdict, judged = rule.judge(summary, old.rule)
     new = Parts(policy.adapt(curvature, kept, step), controlled, judged)
 
@@ -160,10 +166,16 @@ def _rank(
     is_best = jnp.where(
         leads, size <= lowest * (1 + noise), size < lowest * (1 - margin)
     )
-    ended, attempt = verdict != STOP.running, state.attempt
+    model, ended, attempt = summary.model, verdict != STOP.running, state.attempt
     worse = ended & ~leads & (size > lowest * (1 + margin))
-    repeated = ended & ~leads & (size <= lowest * (1 + 10 * noise))
-    confirmed = (attempt.confirmed & (leads | ~is_best)) | (repeated & ~is_best)
+    # A singular minimum is a set of points, and any other is one.
+    nearby = jnp.all(jnp.abs(model.y - state.best) <= _SAME_POINT * model.typical)
+    repeated = (size <= lowest * (1 + margin)) & (
+        nearby | (verdict == STOP.singular_minimum)
+    )
+    confirmed = (attempt.confirmed & (leads | ~is_best)) | (
+        ~leads & ~is_best & repeated
+    )
     state = dataclasses.replace(
         state,
         lowest=jnp.where(is_best, jnp.minimum(lowest, size), lowest),
@@ -189,8 +201,12 @@ def _restart(
     asked &= jnp.isfinite(state.lowest)
     restarts = asked | ((verdict != STOP.running) & ~state.attempt.leads)
     # The end of a narrow valley looks level too, but no two attempts agree on it.
-    lone = is_doubtful(verdict) & ~attempt.is_first & ~attempt.confirmed
-    verdict = STOP.where(lone, STOP.stalled, verdict)
+    grown = model.has_grown(_GROWTH)
+    lone = is_doubtful(verdict) & ~attempt.confirmed & (grown | ~attempt.is_first)
+    stalled = lone | (verdict == STOP.stalled)
+    verdict = STOP.where(
+        stalled, STOP.where(grown, STOP.runaway, STOP.stalled), verdict
+    )
     start = jnp.where(asked, elsewhere, best)
     afresh = (
         start,

@@ -20,8 +20,8 @@ _IDLE_STEPS, _HOPELESS_STEPS = 8, 64
 _PATIENCE = 20
 # At a stall, the largest share of the loss that the undamped step may still promise.
 _NOISE_FLOOR = 5e-3
-# An unknown has run away if it ends this many times larger than it started.
-_GROWTH = 10
+# With more noise than this, rounding may be all that makes J singular or the loss level.
+_SHARP = 3e-4
 
 
 class AbstractStoppingRule(eqx.Module):
@@ -87,10 +87,10 @@ class StoppingRule(AbstractStoppingRule):
 
         rtol = jnp.maximum(jnp.asarray(self.rtol, model.y.dtype), 4 * model.eps)
         change, gain = curvature.undamped(direction)
-        orthogonal, small = gain <= rtol**2, is_small_step(model, change, rtol)
+        orthogonal, small = gain <= rtol**2, is_small_step(curvature, change, rtol)
         # A long step that gains little leads down a valley, and says nothing of noise.
         slight = (gain <= _NOISE_FLOOR) & is_small_step(
-            model, change, _NOISE_FLOOR**0.5
+            curvature, change, _NOISE_FLOOR**0.5
         )
         slight |= gain <= jnp.minimum(100 * curvature.noise, _NOISE_FLOOR)
         # While the loss stands still, so does what was last known of that step.
@@ -99,22 +99,23 @@ class StoppingRule(AbstractStoppingRule):
         stationary = orthogonal | small | noisy
 
         # Where J has lost rank, the Gauss-Newton step is blind to what was lost.
-        collapsed = curvature.rank < summary.top_rank
+        blind = curvature.rank < summary.top_rank
         ends = stationary | stalled
-        ran_away = model.has_grown(_GROWTH) & (collapsed | ~stationary)
-        plateau = collapsed | is_on_plateau(curvature, ends, summary.key)
-        level = has_level_gradient(curvature, direction.gradient)
+        level = has_level_gradient(curvature, direction.gradient) & (stalled | blind)
+        plateau = curvature.has_collapsed | is_on_plateau(curvature, ends, summary.key)
+        # Where most of r lies in J's range, the iterate is a root, unique or not.
+        singular = curvature.is_singular & (gain < 0.5)
+        sharp = curvature.noise <= _SHARP
         verdict = first_that_holds(
             (negligible, STOP.backward_error),
             (~ends, STOP.running),
-            (ran_away, STOP.runaway),
             (plateau, STOP.plateau),
-            ((orthogonal | noisy) & curvature.is_singular, STOP.singular_minimum),
+            (level & sharp & (blind | ~stationary), STOP.level_gradient),
+            (blind | ~stationary | (singular & ~sharp), STOP.stalled),
+            (singular, STOP.singular_minimum),
             (orthogonal, STOP.relative_offset),
             (small, STOP.small_step),
             (noisy, STOP.noise_floor),
-            (level, STOP.level_gradient),
-            (stalled, STOP.stalled),
         )
         return verdict, state
 
@@ -126,21 +127,16 @@ class StoppingRule(AbstractStoppingRule):
         tolerance = model.eps ** (1 / 3) if tolerance is None else tolerance
         fallen = state.lowest <= jnp.maximum(tolerance, model.eps) ** 0.5 * state.first
         vanished = state.lowest <= model.eps * state.first
-
-        # An unknown's natural size is the least of three, so that neither an offset nor
-        # a far start nor a runaway inflates it. But at a root it may be zero.
-        y, start = jnp.abs(model.y), jnp.abs(model.start)
-        natural = jnp.minimum(jnp.minimum(y, start), jnp.abs(model.y - model.start))
-        natural = jnp.maximum(natural, jnp.where(vanished, tolerance**0.5 * start, 0))
-        allowed = tolerance * natural + 4 * model.eps * y
+        slow = stalled | (2 * state.slow_steps >= _PATIENCE)
+        # At a singular root the loss halves for ever, but only rounding may be left.
+        tolerance = jnp.where(slow, tolerance, 0).astype(model.y.dtype)
         error = jax.lax.cond(
-            fallen & (stalled | vanished | (2 * state.slow_steps >= _PATIENCE)),
-            lambda: backward_error(summary.curvature, allowed, summary.key),
+            fallen & (slow | vanished),
+            lambda: backward_error(summary.curvature, tolerance, vanished, summary.key),
             lambda: jnp.full_like(model.size, jnp.inf),
         )
-        # At a singular root the loss halves for ever.
-        root_steps = jnp.where(vanished & (error <= 1), state.root_steps + 1, 0)
-        waited = jnp.where(vanished, root_steps, state.slow_steps)
+        root_steps = jnp.where(~slow & (error <= 1), state.root_steps + 1, 0)
+        waited = jnp.maximum(root_steps, state.slow_steps)
         patient = stalled | (jnp.where(error <= 0.1, 2, 1) * waited >= _PATIENCE)
         negligible = (model.size == 0) | ((error <= 1) & patient)
         return negligible, state._replace(root_steps=root_steps)

@@ -17,7 +17,7 @@ class Summary(eqx.Module):
     - `curvature`: the curvature at the iterate that the step started from.
     - `step`: what the control did.
     - `key`: a random key of this step's own.
-    - `top_rank`: the largest rank that any step has had.
+    - `top_rank`: the largest `firm_rank` that any step has had.
     """
 
     curvature: AbstractCurvature

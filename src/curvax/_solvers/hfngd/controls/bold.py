@@ -32,7 +32,7 @@ class _State(NamedTuple):
     exact: Flag
     sizes: Float[Array, " history"]  # The latest norms of the residual.
     equilibrated: Flag  # Whether the columns are scaled to equal norms.
-    jiggled: Flag
+    jiggles: Count
 
 
 class _Search(NamedTuple):
@@ -67,7 +67,7 @@ class BoldControl(AbstractStepControl):
 
     def init(self, y: Unknowns) -> _State:
         damping, no = jnp.asarray(_FIRST_DAMPING, y.dtype), jnp.array(False)
-        return _State(damping, no, jnp.zeros(_HISTORY, y.dtype), no, no)
+        return _State(damping, no, jnp.zeros(_HISTORY, y.dtype), no, jnp.int32(0))
 
     def scale(self, model: Model, columns: Unknowns, state: _State) -> Unknowns:
         squares = (columns / binary_scale(columns)) ** 2
@@ -156,7 +156,7 @@ class BoldControl(AbstractStepControl):
             ~passed,
             jnp.zeros_like(state.sizes),
             state.equilibrated & (step.direction.damping < 1),
-            state.jiggled,
+            state.jiggles,
         )
 
     def restart(
@@ -167,14 +167,11 @@ class BoldControl(AbstractStepControl):
         state: _State,
         key: PRNGKeyArray,
     ) -> tuple[Flag, Unknowns, _State]:
-        """Once, from nearby, if the solve may have ended at a saddle."""
-        doubtful = is_doubtful(verdict)
-        y = best + _JIGGLE * jnp.where(best == 0, 1, best) * uniform(key, 0, best)
-        return (
-            doubtful & ~state.jiggled,
-            y,
-            self.init(y)._replace(jiggled=jnp.array(True)),
-        )
+        """From nearby, once to leave what may be a saddle, and once to confirm."""
+        draw = uniform(key, state.jiggles, best)
+        y = best + _JIGGLE * jnp.where(best == 0, 1, best) * draw
+        fresh = self.init(y)._replace(jiggles=state.jiggles + 1)
+        return is_doubtful(verdict) & (state.jiggles < 2), y, fresh
 
 
 def _after_exact(
@@ -197,5 +194,5 @@ def _after_exact(
         ~promising,
         jnp.roll(state.sizes, 1).at[0].set(model.size),
         jnp.where(state.equilibrated, damping < 1, hidden),
-        state.jiggled,
+        state.jiggles,
     )

@@ -21,13 +21,16 @@ _HEAVY_DAMPING = 1e-2
 _CORRECTIONS = 4
 # The first, undamped, step must have this share of its predicted gain.
 _LINEAR = 0.999
-# A *crawl*: an unknown has grown by this factor, and so many steps have gained
-# under 1%. An attempt that trails an earlier one may be that slow four times as long.
-_GROWTH, _SLOW_STEPS = 100, 3
+# An attempt *crawls* if so many steps have gained under 1%. It has fewer if it is behind
+# an earlier attempt, and fewer still if an unknown has grown by `_GROWTH`.
+_PATIENCE, _PATIENCE_IF_BEHIND, _PATIENCE_IF_GROWN = 40, 12, 3
+_GROWTH = 100
 # Restarts end in time for the best attempt to finish within optimistix's 256 steps.
 _LAST_RESTART = 200
 # A fit that changes a sign is tried again if it takes more steps than this.
 _QUICK = 15
+# The restarts that test a minimum at which J is singular.
+_CHECKS = 3
 # A shaken start is within this factor of the given one.
 _SHAKE = 30
 
@@ -41,7 +44,7 @@ class _State(NamedTuple):
     record: Scalar  # The least ‖r‖ at which an attempt has ended.
     steps: Count
     attempt: Count
-    is_check: Flag  # Whether this attempt only checks a success.
+    last: Count  # The attempt after which no other is worth making.
 
 
 class CautiousControl(AbstractStepControl):
@@ -71,17 +74,8 @@ class CautiousControl(AbstractStepControl):
     def init(self, y: Unknowns) -> _State:
         zero, none = jnp.zeros((), y.dtype), jnp.int32(0)
         inf = zero + jnp.inf
-        return _State(
-            zero,
-            zero + 2,
-            jnp.zeros_like(y),
-            inf,
-            none,
-            inf,
-            none,
-            none,
-            jnp.array(False),
-        )
+        counts = none, none, none + self.restarts
+        return _State(zero, zero + 2, jnp.zeros_like(y), inf, none, inf, *counts)
 
     def scale(self, model: Model, columns: Unknowns, state: _State) -> Unknowns:
         # Without a memory, an unknown whose column fades would run off to infinity.
@@ -89,7 +83,9 @@ class CautiousControl(AbstractStepControl):
         # An unknown that starts at zero has no size but the one that its column gives.
         typical = jnp.where(model.start == 0, 0, model.typical)
         largest = jnp.max(marquardt * typical)
-        relative = jnp.where(typical * largest > 0, largest / typical, marquardt)
+        # A start that was far too large must not hide the other unknowns for ever.
+        largest = jnp.minimum(largest, _GROWTH * jnp.max(columns * jnp.abs(model.y)))
+        relative = jnp.maximum(largest * reciprocal(typical), marquardt)
         bounded = jnp.hypot(marquardt, model.size * reciprocal(typical))
         later = jnp.where(state.attempt == 1, jnp.max(marquardt), bounded)
         return reciprocal(jnp.where(state.attempt == 0, relative, later))
@@ -139,7 +135,7 @@ class CautiousControl(AbstractStepControl):
             state.record,
             state.steps + 1,
             state.attempt,
-            state.is_check,
+            state.last,
         )
         return Step(trial.change, ratio, accepted, direction, trial.cg_steps), state
 
@@ -152,19 +148,21 @@ class CautiousControl(AbstractStepControl):
         key: PRNGKeyArray,
     ) -> tuple[Flag, Unknowns, _State]:
         running, retried = verdict == STOP.running, state.attempt > 0
-        runs_off = model.has_grown(_GROWTH) & (state.slow_steps >= _SLOW_STEPS)
-        trails = (0.99 * state.fallen > state.record) & (
-            state.slow_steps >= 4 * _SLOW_STEPS
-        )
+        trails = 0.99 * state.fallen > state.record
+        patience = jnp.where(trails, _PATIENCE_IF_BEHIND, _PATIENCE)
+        patience = jnp.where(model.has_grown(_GROWTH), _PATIENCE_IF_GROWN, patience)
+        crawls = state.slow_steps >= patience
         out_of_time = retried & (state.steps == _LAST_RESTART)
         # Convergence is slow where the residual stays large, as it does beyond a pole.
         flipped = jnp.any(model.y * model.start < 0) & (state.steps > _QUICK) & ~retried
+        flipped &= verdict != STOP.backward_error
         doubtful = is_failure(verdict) | is_doubtful(verdict)
-        troubled = jnp.where(
-            running, runs_off | trails | out_of_time, doubtful | flipped
-        )
-        again = (state.attempt < self.restarts) & (state.steps < _LAST_RESTART)
-        again &= troubled & ~state.is_check
+        troubled = jnp.where(running, crawls | out_of_time, doubtful | flipped)
+        # A success that was checked, or a doubtful one found twice, needs few more tries.
+        twice = is_doubtful(verdict) & (jnp.abs(model.size / state.record - 1) < 1e-3)
+        last = jnp.where(twice, jnp.minimum(state.last, _CHECKS), state.last)
+        last = jnp.where(running | doubtful, last, jnp.minimum(last, 1))
+        again = troubled & (state.attempt < last) & (state.steps < _LAST_RESTART)
         # When the attempts run out, the best of them goes on.
         finishes = troubled & retried & (state.attempt <= self.restarts)
 
@@ -176,6 +174,6 @@ class CautiousControl(AbstractStepControl):
             record=jnp.fmin(state.record, model.size),
             steps=state.steps,
             attempt=jnp.where(again, state.attempt, self.restarts) + 1,
-            is_check=~running & ~doubtful,
+            last=last,
         )
         return again | finishes, y, fresh

@@ -12,7 +12,7 @@ from ...._linalg.qr import damped_pseudoinverse, rank_revealing_qr
 from ...._trees import column_norms, norm, reciprocal
 from ...._workarounds import dot
 from ..curvature import AbstractCurvature, AbstractDampedSystem, Direction
-from ..model import Flag, Model, Residuals, Scalar, Unknowns
+from ..model import Count, Flag, Model, Residuals, Scalar, Unknowns
 from .base import SKETCH, AbstractPolicy, Approximation
 
 _PASSES_AT_ONCE = 64
@@ -74,7 +74,8 @@ class _Dense(AbstractCurvature):
 
     @property
     def floor(self) -> float:
-        return self.model.eps**2  # QR does not square the condition number.
+        # The core has no rounding left in it, so the damping has only units to undo.
+        return self.model.eps**4
 
     def damped(self, damping: Scalar) -> AbstractDampedSystem:
         shift = jnp.maximum(damping, self.floor)
@@ -85,6 +86,18 @@ class _Dense(AbstractCurvature):
     @property
     def is_singular(self) -> Flag:
         return self.rank < jnp.sum(self.columns > 0, dtype=self.rank.dtype)
+
+    @property
+    def has_collapsed(self) -> Flag:
+        (n, m), rows = self.normalised.shape, jnp.linalg.norm(self.normalised, axis=0)
+        return self.is_singular & (
+            jnp.sum(rows > self.model.eps**0.5) <= min(n, m // 2)
+        )
+
+    @property
+    def firm_rank(self) -> Count:
+        firm = jnp.max(jnp.abs(self.core), axis=1) > self.model.eps**0.5
+        return jnp.sum(firm, dtype=jnp.int32)
 
     def sensitivities(self, weights: Unknowns, key: Any = None) -> Residuals:
         unit = self.model.unit
