@@ -124,6 +124,8 @@ def compiled_once(fn: Callable[[Array], Array], x: Array) -> Array:
     Fused with what comes before and after, each call would compile anew on a CPU.
     """
     fn = jax.jit(fn)
+    if jax.typeof(x).sharding.mesh.size > 1:
+        return fn(x)  # The collectives in such a call could be overtaken by others.
 
     def apart(x: Array) -> Any:
         return set_xla_metadata(fn(x), inlineable="false")

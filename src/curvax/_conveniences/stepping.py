@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from .._devices import Devices
 from .._solvers.hfngd.solver import HFNGD
+from .._solvers.hfngd.verdicts import STOP
 from .._trees import dtype_of, norm, ravel
 
 Solver = optx.AbstractLeastSquaresSolver | optx.AbstractMinimiser
@@ -89,6 +90,8 @@ class Stepper(eqx.Module):
             fn, y, aux, args, options, state, _NO_TAGS, result
         )
         known = isinstance(solver, HFNGD)
+        if known:  # That verdict only forestalls the cap of optimistix's loop.
+            done &= stats["stop"] != STOP.cut_short
         loss = stats["loss"] if known else self._loss(value, args)[0]
         loss = loss.astype(position.loss.dtype)
         best, least = jax.tree.map(

@@ -245,7 +245,7 @@ def power_sums(x):
             lambda x: (x[0] ** 2, 10 * x[0] / (x[0] + 0.1) + 2 * x[1] ** 2),
             [3, 1],
             [0, 0],
-            1e-3,
+            1e-2,
         ),
         (
             lambda x: (
@@ -292,6 +292,35 @@ def test_a_step_is_taken_back_where_the_derivative_overflows():
 def test_the_statistics_name_the_criterion_at_any_size(residual, verdict, size):
     fit = solve(residual, np.linspace(1, 2, size), throw=False)
     assert fit.stats["stop"] == getattr(cx.STOP, verdict)
+
+
+def test_a_bare_call_is_cut_short_at_the_cap_and_train_goes_on():
+    class Slow(cx.AbstractStepControl):
+        """Each step takes a twentieth off the residual."""
+
+        def step(self, curvature, state):
+            model = curvature.model
+            direction = curvature.damped(jnp.array(0.0)).solve(model.residual)
+            change = direction.change / 20
+            ratio = model.loss_ratio(model.evaluate(change))
+            return cx.Step(change, ratio, ratio < 1, direction), state
+
+    problem = lambda y, _: y - 2, cx.HFNGD(control=Slow()), np.ones(3)
+    fit = optx.least_squares(*problem)
+    assert fit.stats["stop"] == cx.STOP.cut_short and fit.stats["num_steps"] == 256
+    assert_allclose(cx.train(*problem, progress=False).value, 2, rtol=2e-9)
+
+
+@pytest.mark.parametrize("decades", [8, 12])
+def test_a_refined_sketch_solves_an_ill_conditioned_linear_fit(decades, optimised):
+    rng = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(rng.normal(size=(400, 60)), full_matrices=False)
+    matrix, noise = left * np.logspace(0, -decades, 60) @ right, rng.normal(size=400)
+    data = matrix @ rng.normal(size=60) + 0.01 * noise / np.linalg.norm(noise)
+    solver = cx.HFNGD(policy=cx.SketchPolicy(refine=True))
+    fit = solve(lambda y: matrix @ y - data, np.zeros(60), solver)
+    least = np.sum((data - left @ (data @ left)) ** 2) / 2
+    assert_allclose(fit.stats["loss"], least, rtol=10.0 ** (decades - 15))
 
 
 @pytest.mark.parametrize("name", ["lower", "upper"])

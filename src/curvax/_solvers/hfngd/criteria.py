@@ -20,7 +20,7 @@ def is_small_step(
 ) -> Flag:
     """Whether `change` is within `rtol` of each unknown, or of one that is nought.
 
-    An unknown is nought if it is far below its start and its change is lost in rounding.
+    An unknown is nought if its change is lost in rounding, and far below its start.
     """
     model, change = curvature.model, jnp.abs(change)
     lost = curvature.columns * change <= curvature.rounding * model.size
@@ -47,6 +47,7 @@ def backward_error(
     allowed = tolerance * natural + 4 * model.eps * y
     reach = len(y) ** 0.5 * curvature.sensitivities(allowed, key)
     faded = (y <= model.eps ** (1 / 6) * start) | (start == 0)
+    faded &= jnp.any(jnp.abs(model.residual) > reach)  # Or no row needs it.
     excused = at_root & (model.evaluate(jnp.where(faded, -model.y, 0)) == 0)
     excused |= model.residual == 0
     return jnp.max(jnp.where(excused, 0, jnp.abs(model.residual) / reach))

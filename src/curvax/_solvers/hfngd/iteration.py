@@ -14,7 +14,7 @@ from .model import Count, Flag, Model, Scalar, Unknowns
 from .policies.base import SKETCH, AbstractPolicy
 from .stopping import AbstractStoppingRule
 from .summary import Summary
-from .verdicts import STOP, first_that_holds, is_doubtful
+from .verdicts import STOP, first_that_holds
 
 # An attempt has stalled once it has met an overflowing Jacobian so often.
 _MAX_RETREATS = 8
@@ -38,13 +38,13 @@ class Attempt(NamedTuple):
     previous: Unknowns  # The last iterate at which J was finite, or the first.
     retreats: Count
     leads: Flag  # Whether the iterate of least loss is one of these.
-    confirmed: Flag  # Whether two attempts have ended at that loss.
-    is_first: Flag
+    confirmed: Flag  # Whether two attempts have reached that iterate.
+    number: Count  # Of the restarts before it.
 
     @classmethod
     def first(cls, y: Unknowns) -> "Attempt":
         yes = jnp.array(True)
-        return cls(detached(y), jnp.int32(0), yes, ~yes, yes)
+        return cls(detached(y), jnp.int32(0), yes, ~yes, jnp.int32(0))
 
 
 class HFNGDState(eqx.Module):
@@ -105,9 +105,8 @@ def advance(
         model, approximation, scale, old.policy, key
     )
     step, controlled = control.step(curvature, old.control)
-    summary = Summary(
-        curvature, step, key, jnp.maximum(state.top_rank, curvature.firm_rank)
-    )
+    top_rank, steps = jnp.maximum(state.top_rank, curvature.firm_rank), state.steps + 1
+    summary = Summary(curvature, step, key, top_rank, steps)
     verdict, judged = rule.judge(summary, old.rule)
     new = Parts(policy.adapt(curvature, kept, step), controlled, judged)
 
@@ -119,9 +118,7 @@ def advance(
         "damping": step.direction.damping,
         "sketch": approximation.kind,
     }
-    state = dataclasses.replace(
-        state, stats=stats, steps=state.steps + 1, top_rank=summary.top_rank
-    )
+    state = dataclasses.replace(state, stats=stats, steps=steps, top_rank=top_rank)
     y, size, verdict, state = _move(summary, verdict, new, state)
     is_best, verdict, state = _rank(summary, size, verdict, state)
     return _restart(parts, summary, y, is_best, verdict, state)
@@ -168,10 +165,10 @@ def _rank(
     )
     model, ended, attempt = summary.model, verdict != STOP.running, state.attempt
     worse = ended & ~leads & (size > lowest * (1 + margin))
-    # A singular minimum is a set of points, and any other is one.
     nearby = jnp.all(jnp.abs(model.y - state.best) <= _SAME_POINT * model.typical)
-    repeated = (size <= lowest * (1 + margin)) & (
-        nearby | (verdict == STOP.singular_minimum)
+    # A singular minimum is a set of points, and any other is one.
+    repeated = (nearby | (verdict == STOP.singular_minimum)) & (
+        size <= lowest * (1 + margin)
     )
     confirmed = (attempt.confirmed & (leads | ~is_best)) | (
         ~leads & ~is_best & repeated
@@ -202,7 +199,9 @@ def _restart(
     restarts = asked | ((verdict != STOP.running) & ~state.attempt.leads)
     # The end of a narrow valley looks level too, but no two attempts agree on it.
     grown = model.has_grown(_GROWTH)
-    lone = is_doubtful(verdict) & ~attempt.confirmed & (grown | ~attempt.is_first)
+    lone = (verdict == STOP.level_gradient) & (grown | (attempt.number > 0))
+    lone |= (verdict == STOP.singular_minimum) & (attempt.number > 1)
+    lone &= ~attempt.confirmed
     stalled = lone | (verdict == STOP.stalled)
     verdict = STOP.where(
         stalled, STOP.where(grown, STOP.runaway, STOP.stalled), verdict
@@ -216,7 +215,7 @@ def _restart(
             jnp.int32(0),
             jnp.all(start == best),
             attempt.confirmed,
-            jnp.array(False),
+            attempt.number + 1,
         ),
         STOP.running,
     )

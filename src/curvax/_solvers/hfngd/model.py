@@ -88,7 +88,7 @@ class Model(eqx.Module):
         def residual(y: Unknowns) -> Residuals:
             return self._flat(self._fn(self.unflatten(y))[0])
 
-        return compiled_once(residual, self.y + change)
+        return compiled_once(residual, self._devices.replicate(self.y + change))
 
     def loss_ratio(self, residual: Residuals) -> Scalar:
         """The loss of `residual` over the loss at `y`; infinite if not finite."""

@@ -18,9 +18,11 @@ _IDLE_STEPS, _HOPELESS_STEPS = 8, 64
 # A negligible residual ends the solve when the loss has not halved in so many steps,
 # or in half as many if the residual is ten times smaller still.
 _PATIENCE = 20
+# A bare call of optimistix raises after this many steps.
+_CAP = 256
 # At a stall, the largest share of the loss that the undamped step may still promise.
 _NOISE_FLOOR = 5e-3
-# With more noise than this, rounding may be all that makes J singular or the loss level.
+# With more noise, rounding may be all that makes J singular or the loss level.
 _SHARP = 3e-4
 
 
@@ -83,7 +85,7 @@ class StoppingRule(AbstractStoppingRule):
             direction.gain <= curvature.noise
         )
         stalled |= state.idle_steps >= _HOPELESS_STEPS
-        negligible, state = self._is_negligible(summary, state, stalled)
+        negligible, spent, state = self._is_negligible(summary, state, stalled)
 
         rtol = jnp.maximum(jnp.asarray(self.rtol, model.y.dtype), 4 * model.eps)
         change, gain = curvature.undamped(direction)
@@ -102,12 +104,15 @@ class StoppingRule(AbstractStoppingRule):
         blind = curvature.rank < summary.top_rank
         ends = stationary | stalled
         level = has_level_gradient(curvature, direction.gradient) & (stalled | blind)
-        plateau = curvature.has_collapsed | is_on_plateau(curvature, ends, summary.key)
+        plateau = curvature.has_collapsed | is_on_plateau(
+            curvature, ends & ~(negligible & spent), summary.key
+        )
         # Where most of r lies in J's range, the iterate is a root, unique or not.
         singular = curvature.is_singular & (gain < 0.5)
         sharp = curvature.noise <= _SHARP
         verdict = first_that_holds(
-            (negligible, STOP.backward_error),
+            (negligible & spent, STOP.backward_error),
+            (negligible & ~ends & (summary.steps == _CAP), STOP.cut_short),
             (~ends, STOP.running),
             (plateau, STOP.plateau),
             (level & sharp & (blind | ~stationary), STOP.level_gradient),
@@ -121,13 +126,13 @@ class StoppingRule(AbstractStoppingRule):
 
     def _is_negligible(
         self, summary: Summary, state: Progress, stalled: Flag
-    ) -> tuple[Flag, Progress]:
-        """Whether the backward error is small, and more steps are not worth taking."""
+    ) -> tuple[Flag, Flag, Progress]:
+        """Whether the backward error is small, and whether more steps pay little."""
         model, tolerance = summary.model, self.residual_rtol
         tolerance = model.eps ** (1 / 3) if tolerance is None else tolerance
         fallen = state.lowest <= jnp.maximum(tolerance, model.eps) ** 0.5 * state.first
         vanished = state.lowest <= model.eps * state.first
-        slow = stalled | (2 * state.slow_steps >= _PATIENCE)
+        slow = stalled | (2 * state.slow_steps >= _PATIENCE) | (summary.steps == _CAP)
         # At a singular root the loss halves for ever, but only rounding may be left.
         tolerance = jnp.where(slow, tolerance, 0).astype(model.y.dtype)
         error = jax.lax.cond(
@@ -138,5 +143,9 @@ class StoppingRule(AbstractStoppingRule):
         root_steps = jnp.where(~slow & (error <= 1), state.root_steps + 1, 0)
         waited = jnp.maximum(root_steps, state.slow_steps)
         patient = stalled | (jnp.where(error <= 0.1, 2, 1) * waited >= _PATIENCE)
-        negligible = (model.size == 0) | ((error <= 1) & patient)
-        return negligible, state._replace(root_steps=root_steps)
+        exact = model.size == 0
+        return (
+            exact | (error <= 1),
+            exact | patient,
+            state._replace(root_steps=root_steps),
+        )

@@ -17,6 +17,7 @@ class Summary(eqx.Module):
     - `curvature`: the curvature at the iterate that the step started from.
     - `step`: what the control did.
     - `key`: a random key of this step's own.
+    - `steps`: how many have been taken, this one included.
     - `top_rank`: the largest `firm_rank` that any step has had.
     """
 
@@ -24,6 +25,7 @@ class Summary(eqx.Module):
     step: Step
     key: PRNGKeyArray
     top_rank: Count
+    steps: Count
 
     @property
     def model(self) -> Model:

@@ -19,6 +19,10 @@ class STOP(eqx.Enumeration):
     backward_error = (
         "Converged: every residual is negligible, and the loss falls only slowly."
     )
+    cut_short = (
+        "Every residual is negligible, but the loss is still falling. The solve "
+        "stopped at optimistix's default of 256 steps. `curvax.train` goes on."
+    )
     noise_floor = (
         "Converged: what is left to gain is lost in the noise of the residual function."
     )

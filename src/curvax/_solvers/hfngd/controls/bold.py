@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ...._checks import check_setting
@@ -22,8 +23,11 @@ _FIRST_DAMPING = 1e-4
 _RATIO = 3.0  # Between the dampings of neighbouring sketched trials.
 _TRIALS = 5
 _HISTORY = 5  # An exact step must beat the worst of this many losses.
-_STIFFER = 100.0  # The corrections' damping over the step's, and its rise on a failure.
-_HOPELESS = 1e5  # A loss ratio that corrections do not bring back.
+# The corrections' damping over the step's, in each round.
+_STIFFER = np.array([1e3, 1e5, 1e7])
+# A step may change the unknowns by this multiple of their norm, unless it proves
+# linear. A longer one saturates a network's units, and they take long to recover.
+_LONGEST = 2.5
 _JIGGLE = 0.01  # The relative change that breaks a symmetry between unknowns.
 
 
@@ -58,7 +62,7 @@ class BoldControl(AbstractStepControl):
     """
 
     gain: float = 0.05
-    corrections: int = 6
+    corrections: int = 12
 
     def __check_init__(self) -> None:
         gain, count = self.gain, self.corrections
@@ -94,23 +98,28 @@ class BoldControl(AbstractStepControl):
         goal = 1 - jnp.where(exact, AIM * direction.gain, self.gain)
 
         def falls_short(trial: Trial) -> Flag:
-            open_ = (trial.loss_ratio > goal) & (trial.loss_ratio < _HOPELESS)
-            return open_ & (trial.evaluations <= self.corrections)
+            return (trial.loss_ratio > goal) & (trial.evaluations <= self.corrections)
 
         def stiffen(carry: tuple[Trial, Count]) -> tuple[Trial, Count]:
             trial, round_ = carry
             felt = jnp.where(exact, direction.felt_damping, direction.shift)
-            system = curvature.damped(
-                felt * _STIFFER ** (round_ + 1).astype(felt.dtype)
-            )
+            system = curvature.damped(felt * jnp.asarray(_STIFFER, felt.dtype)[round_])
             return correct(model, system, trial, falls_short), round_ + 1
 
-        trial, _ = jax.lax.while_loop(
-            lambda carry: (carry[1] == 0) | ((carry[1] == 1) & falls_short(carry[0])),
-            stiffen,
-            (accelerate(curvature, system, direction.change), jnp.int32(0)),
-        )
+        def goes_on(carry: tuple[Trial, Count]) -> Flag:
+            trial, round_ = carry
+            hopeful = falls_short(trial) & jnp.isfinite(trial.loss_ratio)
+            return (round_ == 0) | (hopeful & (round_ < len(_STIFFER)))
+
+        first = accelerate(curvature, system, direction.change), jnp.int32(0)
+        trial, _ = jax.lax.while_loop(goes_on, stiffen, first)
         ratio = trial.loss_ratio
+        excess = norm(trial.change) * reciprocal(_LONGEST * norm(model.y))
+        linear = ratio < jnp.where(exact, goal, 0.1)
+        # A step that is too long fails, and by more the longer it is.
+        ratio = jnp.where(
+            (excess > 1) & ~linear, jnp.maximum(ratio, 1) * excess**4, ratio
+        )
         return Step(trial.change, ratio, ratio < 1, direction, trial.cg_steps)
 
     def step(self, curvature: AbstractCurvature, state: _State) -> tuple[Step, _State]:
@@ -167,11 +176,12 @@ class BoldControl(AbstractStepControl):
         state: _State,
         key: PRNGKeyArray,
     ) -> tuple[Flag, Unknowns, _State]:
-        """From nearby, once to leave what may be a saddle, and once to confirm."""
+        """From nearby, to leave what may be a saddle, and to confirm a level point."""
         draw = uniform(key, state.jiggles, best)
         y = best + _JIGGLE * jnp.where(best == 0, 1, best) * draw
         fresh = self.init(y)._replace(jiggles=state.jiggles + 1)
-        return is_doubtful(verdict) & (state.jiggles < 2), y, fresh
+        allowed = jnp.where(verdict == STOP.level_gradient, 2, 1)
+        return is_doubtful(verdict) & (state.jiggles < allowed), y, fresh
 
 
 def _after_exact(

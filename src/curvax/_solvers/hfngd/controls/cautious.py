@@ -11,7 +11,7 @@ from ...._trees import norm, reciprocal
 from ...damping import next_damping
 from ..curvature import AbstractCurvature
 from ..model import Count, Flag, Model, Scalar, Unknowns
-from ..verdicts import STOP, is_doubtful, is_failure
+from ..verdicts import STOP, is_any, is_doubtful, is_failure
 from .base import AbstractStepControl, Step
 from .geodesic import AIM, Trial, accelerate, correct
 
@@ -21,8 +21,8 @@ _HEAVY_DAMPING = 1e-2
 _CORRECTIONS = 4
 # The first, undamped, step must have this share of its predicted gain.
 _LINEAR = 0.999
-# An attempt *crawls* if so many steps have gained under 1%. It has fewer if it is behind
-# an earlier attempt, and fewer still if an unknown has grown by `_GROWTH`.
+# An attempt *crawls* if so many steps have gained under 1%. It has fewer if it is
+# behind an earlier attempt, and fewer still if an unknown has grown by `_GROWTH`.
 _PATIENCE, _PATIENCE_IF_BEHIND, _PATIENCE_IF_GROWN = 40, 12, 3
 _GROWTH = 100
 # Restarts end in time for the best attempt to finish within optimistix's 256 steps.
@@ -155,10 +155,10 @@ class CautiousControl(AbstractStepControl):
         out_of_time = retried & (state.steps == _LAST_RESTART)
         # Convergence is slow where the residual stays large, as it does beyond a pole.
         flipped = jnp.any(model.y * model.start < 0) & (state.steps > _QUICK) & ~retried
-        flipped &= verdict != STOP.backward_error
+        flipped &= ~is_any(verdict, STOP.backward_error, STOP.cut_short)
         doubtful = is_failure(verdict) | is_doubtful(verdict)
         troubled = jnp.where(running, crawls | out_of_time, doubtful | flipped)
-        # A success that was checked, or a doubtful one found twice, needs few more tries.
+        # A success under check, or a doubtful one found twice, needs few more tries.
         twice = is_doubtful(verdict) & (jnp.abs(model.size / state.record - 1) < 1e-3)
         last = jnp.where(twice, jnp.minimum(state.last, _CHECKS), state.last)
         last = jnp.where(running | doubtful, last, jnp.minimum(last, 1))

@@ -14,6 +14,8 @@ from ..model import Count, Flag, Model, Residuals, Scalar, Unknowns
 _PROBE = 0.1
 # Corrections aim for this share of the gain that an exact solve predicts.
 AIM = 0.8
+# Another correction follows one that took the loss below this share of what it was.
+_PROGRESS = 0.8
 
 
 class Trial(NamedTuple):
@@ -52,13 +54,15 @@ def correct(
 ) -> Trial:
     """Evaluate a new trial, then apply the chord method to r(y + δ) = r + Jv.
 
-    That goes on while it is `wanted` and lowers the loss.
+    The damping bounds the sum of the corrections, and not each alone, so that they have
+    a fixed point. They go on while they are `wanted` and lower the loss well.
     """
 
     def corrected(old: Trial) -> Trial:
-        pull = system.estimate(old.residual - model.residual, minus=old.velocity)
+        made = old.change - trial.change
+        pull = system.estimate(old.residual - model.residual, minus=old.velocity + made)
         steps = old.cg_steps + pull.cg_steps
-        return old._replace(change=old.change + pull.change, cg_steps=steps)
+        return old._replace(change=trial.change + pull.change, cg_steps=steps)
 
     def improve(carry: tuple[Trial, Flag]) -> tuple[Trial, Flag]:
         old, is_new = carry[0], carry[0].evaluations == 0
@@ -67,7 +71,8 @@ def correct(
         new = new._replace(residual=residual, loss_ratio=model.loss_ratio(residual))
         better = is_new | (new.loss_ratio < old.loss_ratio)
         tally = {"evaluations": old.evaluations + 1, "cg_steps": new.cg_steps}
-        return select(better, new, old)._replace(**tally), better
+        worthwhile = is_new | (new.loss_ratio < _PROGRESS * old.loss_ratio)
+        return select(better, new, old)._replace(**tally), worthwhile
 
     def goes_on(carry: tuple[Trial, Flag]) -> Flag:
         trial, improved = carry

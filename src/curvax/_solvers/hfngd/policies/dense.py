@@ -96,7 +96,7 @@ class _Dense(AbstractCurvature):
 
     @property
     def firm_rank(self) -> Count:
-        firm = jnp.max(jnp.abs(self.core), axis=1) > self.model.eps**0.5
+        firm = jnp.max(jnp.abs(self.core), axis=1) > self.model.eps ** (2 / 3)
         return jnp.sum(firm, dtype=jnp.int32)
 
     def sensitivities(self, weights: Unknowns, key: Any = None) -> Residuals:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -40,9 +41,12 @@ class SketchPolicy(AbstractPolicy):
 
     - `max_rank`: the largest rank. The memory budget lowers it, and so does a
         residual whose batch is not found.
+    - `refine`: whether to factor the sketch without squaring its condition number. The
+        damping can then fall to eps², at 3k²n operations and twice the memory.
     """
 
     max_rank: int = 1024
+    refine: bool = eqx.field(default=False, static=True)
 
     def __check_init__(self) -> None:
         check_count(self.max_rank, "max_rank")
@@ -53,8 +57,10 @@ class SketchPolicy(AbstractPolicy):
     def approximate(self, model: Model, key: PRNGKeyArray) -> Approximation:
         """The sketch at the largest rank, and folded in half for each smaller one."""
         plan, devices = plan_of(model.operator.jacobian, None), model._devices
-        top = affordable_rank(plan, self.max_rank, model._budget.spare, devices.count)
-        needed = sketch_entries(plan, top, devices.count)
+        copies = 3 if self.refine else 1  # Y, scaled and then whitened.
+        spare = model._budget.spare // copies
+        top = affordable_rank(plan, self.max_rank, spare, devices.count)
+        needed = copies * sketch_entries(plan, top, devices.count)
         model._budget.check(needed, "A step with the smallest sketch")
         *lower, top = nested_ranks(top)
         key = devices.after((model.size, model._aux), key)
@@ -78,9 +84,13 @@ class SketchPolicy(AbstractPolicy):
         operators = tuple(
             WoodburyLinearOperator(GramLinearOperator(y), 0, scale=scale) for y in rows
         )
-        factored = OneOf(level, operators).map(lambda m: m.factor(refine=False))
+        factored = OneOf(level, operators).map(lambda m: m.factor(refine=self.refine))
         shared = model, approximation.columns, scale, len(rows[0]) << level
-        return _Sketched(*shared, sketch, factored, state.least_shift), state, 0
+        return (
+            _Sketched(*shared, sketch, factored, state.least_shift, self.refine),
+            state,
+            0,
+        )
 
     def adapt(self, curvature: "_Sketched", state: _State, step: Step) -> _State:
         direction = step.direction
@@ -104,6 +114,11 @@ class _Sketched(AbstractCurvature):
     sketch: RowSketch
     factored: OneOf  # A `WoodburyLinearOperator`, at the rank in use.
     resolved: Scalar
+    refined: bool = eqx.field(static=True)
+
+    @property
+    def floor(self) -> float:
+        return self.model.eps**2 if self.refined else super().floor
 
     def damped(self, damping: Scalar) -> PreconditionedSystem:
         shift = jnp.maximum(damping, self.resolved)
