@@ -11,11 +11,13 @@ class Curve(NamedTuple):
     truth: tuple
     x: np.ndarray
 
+    def noise(self):
+        """1% of the truth's root mean square."""
+        return 0.01 * float(np.mean(self.model(np, self.truth, self.x) ** 2)) ** 0.5
+
     def data(self, seed=0):
-        """The truth, with noise of 1% of its root mean square."""
-        clean = self.model(np, self.truth, self.x)
-        noise = np.random.default_rng(seed).normal(size=clean.shape)
-        return clean + 0.01 * np.sqrt(np.mean(clean**2)) * noise
+        draws = np.random.default_rng(seed).normal(size=self.x.shape)
+        return self.model(np, self.truth, self.x) + self.noise() * draws
 
     def starts(self, count, seed=0):
         """Each unknown is log-uniform within a factor of 30 of its true value."""

@@ -4,7 +4,7 @@ An answer is right if it is reported as a success and its loss is within 0.1% of
 of the fit from the truth. A success is wrong if SciPy, started from it, lowers the loss
 by 1%, or if it lies on a plateau, where an unknown has no effect. Every solver has its
 default settings and cap. Levenberg-Marquardt, which has no default tolerance, gets
-√eps. SciPy always iterates in float64, so it runs once.
+√eps, and that times the noise. SciPy always iterates in float64, so it runs once.
 """
 
 import argparse
@@ -47,7 +47,8 @@ def by_optimistix(solver, curve, starts, dtype, seed=0):
         )
         return solution.value, solution.result == optx.RESULTS.successful
 
-    return jax.device_get(jax.jit(jax.vmap(fit))(starts.astype(dtype)))
+    with jax.enable_x64(np.dtype(dtype) == np.float64):
+        return jax.device_get(jax.jit(jax.vmap(fit))(starts.astype(dtype)))
 
 
 def on_plateau(residuals, value):
@@ -87,7 +88,8 @@ def main():
         values, _, flags = zip(*(by_scipy(residuals, y) for y in starts), strict=True)
         ours, theirs = [], [(values, np.array(flags))]
         for dtype in "float64", "float32":
-            peer = optx.LevenbergMarquardt(*[float(np.finfo(dtype).eps) ** 0.5] * 2)
+            rtol = float(np.finfo(dtype).eps) ** 0.5
+            peer = optx.LevenbergMarquardt(rtol, rtol * curve.noise())
             ours.append(by_optimistix(cx.HFNGD(), curve, starts, dtype, seed))
             theirs.append(by_optimistix(peer, curve, starts, dtype, seed))
         verdicts = (judge(curve, *outcome, seed) for outcome in ours + theirs)
