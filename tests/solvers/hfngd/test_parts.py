@@ -66,6 +66,24 @@ def test_a_rule_reads_an_immutable_summary_and_ends_the_solve():
     assert fit.stats["num_steps"] == 3 and fit.stats["stop"] == cx.STOP.converged
 
 
+def test_a_minimum_above_the_best_iterate_is_no_success():
+    class Leap(cx.AbstractStepControl):
+        """To the shallow minimum at −1, whatever that costs."""
+
+        def step(self, curvature, state):
+            model = curvature.model
+            direction = curvature.damped(jnp.array(0.0)).solve(model.residual)
+            ratio = model.loss_ratio(model.evaluate(-1 - model.y))
+            return cx.Step(-1 - model.y, ratio, jnp.array(True), direction), state
+
+    def residual(y, _):
+        return y**2 - 1, (y**3 - 3 * y + 2) / 4
+
+    solver = cx.HFNGD(control=Leap())
+    fit = optx.least_squares(residual, solver, 1.1, max_steps=20, throw=False)
+    assert fit.value == 1.1 and fit.result != optx.RESULTS.successful
+
+
 def lowered(fn, platform, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
 

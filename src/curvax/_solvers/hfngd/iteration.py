@@ -14,7 +14,7 @@ from .model import Count, Flag, Model, Scalar, Unknowns
 from .policies.base import SKETCH, AbstractPolicy
 from .stopping import AbstractStoppingRule
 from .summary import Summary
-from .verdicts import STOP, first_that_holds
+from .verdicts import STOP, first_that_holds, is_any
 
 # An attempt has stalled once it has met an overflowing Jacobian so often.
 _MAX_RETREATS = 8
@@ -154,30 +154,29 @@ def _rank(
     summary: Summary, size: Scalar, verdict: STOP, state: HFNGDState
 ) -> tuple[Flag, STOP, HFNGDState]:
     """Whether the new iterate is the best. A success at a clearly worse one is none."""
-    noise, leads = summary.curvature.noise, state.attempt.leads
-    lowest = jnp.where(
-        jnp.isinf(state.lowest), jnp.fmin(summary.model.size, jnp.inf), state.lowest
-    )
+    model, noise, attempt = summary.model, summary.curvature.noise, state.attempt
+    first = jnp.fmin(model.size, jnp.inf)
+    lowest = jnp.where(jnp.isinf(state.lowest), first, state.lowest)
     margin = jnp.sqrt(jnp.minimum(noise, 0.25))
     # Among equal minima, that of the earliest attempt is kept.
-    is_best = jnp.where(
-        leads, size <= lowest * (1 + noise), size < lowest * (1 - margin)
-    )
-    model, ended, attempt = summary.model, verdict != STOP.running, state.attempt
-    worse = ended & ~leads & (size > lowest * (1 + margin))
-    nearby = jnp.all(jnp.abs(model.y - state.best) <= _SAME_POINT * model.typical)
+    overtakes = ~attempt.leads & (size < lowest * (1 - margin))
+    is_best = overtakes | (attempt.leads & (size <= lowest * (1 + noise)))
+
+    # A control may go uphill, and come to rest there.
+    rests = is_any(verdict, STOP.relative_offset, STOP.small_step, STOP.noise_floor)
+    ended = jnp.where(attempt.leads, rests & (noise < 0.01), verdict != STOP.running)
+    worse = ended & (size > lowest * (1 + margin))
+
     # A singular minimum is a set of points, and any other is one.
-    repeated = (nearby | (verdict == STOP.singular_minimum)) & (
-        size <= lowest * (1 + margin)
+    same = jnp.all(jnp.abs(model.y - state.best) <= _SAME_POINT * model.typical)
+    same |= verdict == STOP.singular_minimum
+    repeated = ~attempt.leads & same & (size <= lowest * (1 + margin))
+    attempt = attempt._replace(
+        leads=(attempt.leads & ~worse) | overtakes,
+        confirmed=(attempt.confirmed | repeated) & ~overtakes,
     )
-    confirmed = (attempt.confirmed & (leads | ~is_best)) | (
-        ~leads & ~is_best & repeated
-    )
-    state = dataclasses.replace(
-        state,
-        lowest=jnp.where(is_best, jnp.minimum(lowest, size), lowest),
-        attempt=attempt._replace(leads=leads | is_best, confirmed=confirmed),
-    )
+    lowest = jnp.where(is_best, jnp.minimum(lowest, size), lowest)
+    state = dataclasses.replace(state, lowest=lowest, attempt=attempt)
     return is_best, STOP.where(worse, STOP.stalled, verdict), state
 
 
@@ -197,7 +196,7 @@ def _restart(
     )
     asked &= jnp.isfinite(state.lowest)
     restarts = asked | ((verdict != STOP.running) & ~state.attempt.leads)
-    # The end of a narrow valley looks level too, but no two attempts agree on it.
+    # The end of a valley looks level or singular too, but no two attempts agree on it.
     grown = model.has_grown(_GROWTH)
     lone = (verdict == STOP.level_gradient) & (grown | (attempt.number > 0))
     lone |= (verdict == STOP.singular_minimum) & (attempt.number > 1)
