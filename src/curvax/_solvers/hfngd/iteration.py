@@ -76,13 +76,14 @@ def first_state(parts: Parts, y: Unknowns, residuals: int, memory: int) -> HFNGD
     return HFNGDState(y, stats, zero, states, Attempt.first(y), start, inf, zero)
 
 
-def renewed(state: HFNGDState, rule: AbstractStoppingRule, y: Unknowns) -> HFNGDState:
+def renewed(state: HFNGDState, parts: Parts, y: Unknowns) -> HFNGDState:
     """The state without what it knows of the loss."""
+    control = parts.control.renew(state.parts.control)
     return dataclasses.replace(
         state,
         best=y,
         stats=state.stats | {"stop": STOP.running},
-        parts=state.parts._replace(rule=rule.init(detached(y))),
+        parts=state.parts._replace(control=control, rule=parts.rule.init(detached(y))),
         attempt=Attempt.first(y),
         lowest=jnp.full_like(state.lowest, jnp.inf),
         top_rank=jnp.zeros_like(state.top_rank),

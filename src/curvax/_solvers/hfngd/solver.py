@@ -167,7 +167,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
 
         Unlike `init`, it keeps the damping, the rank and the totals.
         """
-        state = renewed(state, self._rule(), ravel(y))
+        state = renewed(state, self._parts(y, SketchPolicy()), ravel(y))
         return Devices(y).replicate(jax.tree.map(jnp.asarray, state))
 
     def step(

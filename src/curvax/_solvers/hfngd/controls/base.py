@@ -38,6 +38,10 @@ class AbstractStepControl(eqx.Module):
         """The state at the flattened start."""
         return None
 
+    def renew(self, state: Any) -> Any:
+        """The state for new points, without any loss that it saw on the old ones."""
+        return state
+
     def scale(self, model: Model, columns: Unknowns, state: Any) -> Unknowns:
         """D, given the norms of J's columns. The default leaves the units alone."""
         return jnp.ones_like(columns)

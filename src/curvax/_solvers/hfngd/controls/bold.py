@@ -73,6 +73,9 @@ class BoldControl(AbstractStepControl):
         damping, no = jnp.asarray(_FIRST_DAMPING, y.dtype), jnp.array(False)
         return _State(damping, no, jnp.zeros(_HISTORY, y.dtype), no, jnp.int32(0))
 
+    def renew(self, state: _State) -> _State:
+        return state._replace(sizes=jnp.zeros_like(state.sizes))
+
     def scale(self, model: Model, columns: Unknowns, state: _State) -> Unknowns:
         squares = (columns / binary_scale(columns)) ** 2
         # Networks train best with a quarter of Marquardt's scaling.

@@ -77,6 +77,10 @@ class CautiousControl(AbstractStepControl):
         counts = none, none, none + self.restarts
         return _State(zero, zero + 2, jnp.zeros_like(y), inf, none, inf, *counts)
 
+    def renew(self, state: _State) -> _State:
+        inf, none = jnp.full_like(state.fallen, jnp.inf), jnp.int32(0)
+        return state._replace(fallen=inf, slow_steps=none, record=inf)
+
     def scale(self, model: Model, columns: Unknowns, state: _State) -> Unknowns:
         # Without a memory, an unknown whose column fades would run off to infinity.
         marquardt = jnp.maximum(columns, state.columns)
