@@ -3,7 +3,11 @@
 from ._conveniences.checkpoints import load_checkpoint as load_checkpoint
 from ._conveniences.plots import plot_convergence as plot_convergence
 from ._conveniences.plots import plot_spectrum as plot_spectrum
-from ._conveniences.training import Training as Training
+from ._conveniences.plots import plot_training as plot_training
+from ._conveniences.record import OUTCOME as OUTCOME
+from ._conveniences.resampled import Resampled as Resampled
+from ._conveniences.results import Training as Training
+from ._conveniences.results import TrainingError as TrainingError
 from ._conveniences.training import train as train
 from ._linalg.eigen.base import AbstractEigensolver as AbstractEigensolver
 from ._linalg.eigen.base import EigenSolution as EigenSolution

@@ -317,7 +317,8 @@ def test_format_1_resumes_on_other_draws(seed, every, tmp_path):
         resample_every=every,
         key=jax.random.key(seed),
     )
-    assert run.loss < run.history["loss"][19] / 10
+    assert min(run.history["loss"]) < run.history["loss"][19] / 10
+    assert run.validation_loss < run.history["validation"][20] / 5
 
 
 def test_a_new_revision_of_the_state_needs_no_new_format(tmp_path, monkeypatch):

@@ -56,7 +56,31 @@ def test_a_figure_is_made_if_none_is_given():
     plt.close(ax.figure)
 
 
+def test_one_call_plots_a_run():
+    history = {
+        "step": [1, 2],
+        "seconds": [0.5, 0.7],
+        "loss": [3.0, 0.3],
+        r"loss/$\edge$": [1.0, 0.0],
+        "validation": [np.nan, 0.4],
+        "rank": [8, 8],
+        r"metric/$\error$": [0.1, 0.01],
+        "metric/slope": [-1.0, 1.0],
+    }
+    figure = cx.plot_training(history, Figure(), against="seconds")
+    figure.draw_without_rendering()
+    losses, error, slope = figure.axes
+    labels = [text.get_text() for text in losses.get_legend().get_texts()]
+    assert labels == ["loss", "validation", r"loss/$\edge$"]
+    for line, name in zip(losses.lines, labels, strict=True):
+        np.testing.assert_array_equal(line.get_data(), [[0.5, 0.7], history[name]])
+    assert [x.get_yscale() for x in figure.axes] == ["log", "log", "linear"]
+    assert (error.get_ylabel(), slope.get_ylabel()) == (r"$\error$", "slope")
+
+
 def test_bad_input_is_refused(ax):
+    with pytest.raises(ValueError, match="has taken a step"):
+        cx.plot_training({})
     with pytest.raises(ValueError, match="one length"):
         cx.plot_convergence({"a": ([0, 1], [1])}, ax)
     with pytest.raises(TypeError, match="mapping"):

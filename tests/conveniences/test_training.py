@@ -130,24 +130,20 @@ def test_new_points_compile_nothing_and_a_resumed_run_repeats_exactly(
         assert "advance" not in caplog.text
         for steps in 3, 8, 10, 14:
             resumed = train_sine(solver, max_steps=steps, checkpoint=path)
-    assert len({float(x[0, 0]) for x in drawn}) == 3
-    assert_allclose(whole.loss, np.sum(sine(whole.value, drawn[-1]) ** 2) / 2, 1e-8)
+    assert len({float(x[0, 0]) for x in drawn}) == 4
+    fitted = drawn[np.argmin(whole.history["validation"]) // 4]
+    assert_allclose(whole.loss, np.sum(sine(whole.value, fitted) ** 2) / 2, 1e-8)
     assert whole.loss < whole.history["loss"][0] / 10
     jax.tree.map(assert_array_equal, resumed.value, whole.value)
     del whole.history["seconds"], resumed.history["seconds"]
     assert resumed.history == whole.history
 
 
-def test_other_points_or_settings_reopen_a_checkpoint(tmp_path):
+def test_other_settings_reopen_a_checkpoint(tmp_path):
     loose, path = cx.HFNGD(rtol=0.5, residual_rtol=0.5), tmp_path / "settings"
     first = fit(loose, checkpoint=path)
     assert fit(loose, checkpoint=path).history == first.history
     assert len(fit(checkpoint=path).history["step"]) > len(first.history["step"])
-
-    every = {"resample_every": 2, "checkpoint": tmp_path / "points"}
-    fit(resample=lambda key: DATA, max_steps=3, **every)
-    run = fit(resample=lambda key: 9 * DATA, max_steps=4, **every)
-    assert_allclose(run.loss, np.sum(decay(run.value, 9 * DATA) ** 2) / 2)
 
 
 def test_a_solver_that_rests_far_from_its_best_iterate_has_diverged():

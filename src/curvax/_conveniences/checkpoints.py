@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,12 +17,24 @@ from .._checks import real_arrays
 from .._devices import placed_like
 from .archive import PathLike, Reader, filled, gathered, opened, write
 from .fingerprints import Fingerprint, fingerprint, same_point
+from .history import History
+from .judging import Judge, Run
 from .migration import migrated, revision_of
 from .ownership import deferred_sigterm, locked
+from .record import Record
 from .stepping import Position, Solver, Stepper
 from .team import Team
 
-History = dict[str, list[float]]
+# From the steps and the best iterate in a file of format 1 to its last step's `args`.
+LastDraw = Callable[[int, PyTree[Array]], PyTree]
+
+
+class _Unseen(NamedTuple):
+    """What a file holds besides, if its run has unseen points."""
+
+    record: Record | None
+    best: PyTree[Array]  # On the present training points,
+    points: PyTree  # which are stored if they were drawn.
 
 
 class Store:
@@ -38,6 +50,7 @@ class Store:
         self,
         path: PathLike,
         stepper: Stepper,
+        judge: Judge | None,
         settings: str,
         y0: PyTree[Array],
         args: PyTree,
@@ -46,6 +59,7 @@ class Store:
         # Links to one file share its lock, and stay links.
         self.path = Path(path).resolve()
         self._stepper, self._settings, self._team = stepper, settings, team
+        self._judge, self._rule = judge, judge and eqx.tree_pformat(judge.rule)
         self._solver = type(stepper.solver).__name__
         self._start, self._args = y0, args
         self._first = fingerprint(stepper, y0, args)
@@ -56,30 +70,44 @@ class Store:
         with deferred_sigterm() as terminated, locked(self.path, self._team):
             yield terminated
 
-    def _at_best(self, best: PyTree[Array], args: PyTree) -> list[Fingerprint]:
-        """The fingerprints on the first points and on those of `args`."""
-        first = fingerprint(self._stepper, best, self._args)
-        same = args is self._args
-        return [first, first if same else fingerprint(self._stepper, best, args)]
+    @property
+    def _resamples(self) -> bool:
+        return self._judge is not None and self._judge.rule.every is not None
 
-    def save(self, position: Position, args: PyTree, history: History) -> None:
+    def _fingerprints(self, best: PyTree[Array]) -> dict[str, Fingerprint]:
+        at_best = fingerprint(self._stepper, best, self._args)
+        prints = {"start": self._first, "best": at_best}
+        if self._judge:
+            unseen = self._judge.unseen
+            same = unseen is self._args
+            name = "fresh" if self._resamples else "fixed"
+            prints[name] = at_best if same else fingerprint(self._stepper, best, unseen)
+        return prints
+
+    def _unseen(self, run: Run) -> _Unseen:
+        points = run.args if self._resamples else None
+        return _Unseen(run.record, run.position.best, points)
+
+    def save(self, run: Run, history: History) -> None:
         """A write that fails is a warning, since the run itself is worth more."""
         if not np.isfinite(self._first.loss):
             return  # There is nothing to resume, and mended data would be refused.
-        best, latest = self._at_best(position.best, args)
-        prints = {"start": self._first, "best": best, "latest": latest}
+        prints = self._fingerprints(run.best)
         header = {
             "solver": self._solver,
             "settings": self._settings,
+            "rule": self._rule,
             "revision": revision_of(self._stepper.solver),
             "fingerprints": {name: x._asdict() for name, x in prints.items()},
             "history": history,
         }
         members = {
-            "best": gathered(position.best),
+            "best": gathered(run.best),
             "start": gathered(self._start),
-            "position": gathered(position._replace(best=None)),
+            "position": gathered(run.position._replace(best=None)),
         }
+        if run.record:
+            members["unseen"] = gathered(self._unseen(run))
         try:
             if self._team.leads:
                 write(self.path, header, members)
@@ -90,31 +118,49 @@ class Store:
                 stacklevel=3,
             )
 
-    def load(
-        self, like: Position, args_for: Callable[[int], PyTree], resamples: bool
-    ) -> tuple[Position, PyTree, History]:
-        """The position, the `args` of its last step, and the history."""
+    def load(self, like: Run, last_draw: LastDraw) -> tuple[Run, History]:
+        """The stored run in place of one that has just started, and its history."""
         with opened(self.path) as reader:
             header = reader.header
             if header["solver"] != self._solver:
                 cause = f"its solver is {header['solver']}, not {self._solver}"
                 raise reader.mismatch(cause)
-            best = reader.read("best", like.best)
+            best, history = reader.read("best", like.best), header["history"]
+            like = like._replace(steps=len(history["step"]))
             self._adopt_start(reader, best)
-            args = args_for(len(header["history"]["step"]) - 1)
-            first, latest = self._at_best(best, args)
+            prints = self._fingerprints(best)
             if header["format"] == 1:
-                redrawn = self._check_losses(reader, first, latest, resamples)
+                latest = fingerprint(self._stepper, best, last_draw(like.steps, best))
+                self._check_losses(reader, prints["best"], latest)
+                same_points = True
             else:
-                redrawn = self._check_fingerprints(reader, first, latest)
-            position = self._position(reader, like._replace(best=best), args)
+                same_points = self._check_fingerprints(reader, prints)
+            run = self._run(reader, like, best) if same_points else None
         # The state describes the old points, and a verdict holds for the old settings.
-        if redrawn or (position.done and not self._has_settings(header)):
-            position = self._stepper.start(best, args)
-        if not np.isfinite(position.loss):  # A solver may leave it to its first step.
-            loss = np.asarray(latest.loss, position.loss.dtype)
-            position = position._replace(loss=placed_like(position.loss, loss))
-        return position, args, header["history"]
+        same_settings = self._has_settings(header) and header.get("rule") == self._rule
+        if run is None or (run.ended and not same_settings):
+            position = self._stepper.start(best, self._args)
+            run = like._replace(position=position, record=self._record(best))
+        loss = run.position.loss
+        if not np.isfinite(loss):  # A solver may leave it to its first step.
+            loss = placed_like(loss, np.asarray(prints["best"].loss, loss.dtype))
+        return run._replace(position=run.position._replace(loss=loss)), history
+
+    def _record(self, best: PyTree[Array]) -> Record | None:
+        return self._judge and self._judge.start(self._start, best, self._args)
+
+    def _run(self, reader: Reader, like: Run, best: PyTree[Array]) -> Run | None:
+        if "unseen" in reader.header["layouts"]:
+            if reader.difference("unseen", self._unseen(like)):
+                return None
+            record, best, points = reader.read("unseen", self._unseen(like))
+            args = points if self._resamples else self._args
+            position = self._position(reader, like.position._replace(best=best), args)
+            return Run(position, args, like.steps, record)
+        position = self._position(reader, like.position._replace(best=best), like.args)
+        record = self._record(best)
+        record = record and record._replace(fitted=position.loss)
+        return like._replace(position=position, record=record)
 
     def _has_settings(self, header: dict[str, Any]) -> bool:
         return _comparable(header["settings"]) == _comparable(self._settings)
@@ -127,30 +173,29 @@ class Store:
         self._first = fingerprint(self._stepper, self._start, self._args)
 
     def _check_fingerprints(
-        self, reader: Reader, first: Fingerprint, latest: Fingerprint
+        self, reader: Reader, prints: dict[str, Fingerprint]
     ) -> bool:
-        """Refuse another problem, and tell whether the latest points are other ones."""
+        """Refuse another problem, and tell whether any unseen points are the same."""
         stored = {k: Fingerprint(**x) for k, x in reader.header["fingerprints"].items()}
-        for name, found in ("start", self._first), ("best", first):
-            if not found.matches(stored[name]):
-                raise _other_problem(reader, name, stored[name].loss, found.loss)
-        return not latest.matches(stored["latest"])
+        same = {k for k, x in stored.items() if k in prints and prints[k].matches(x)}
+        for name in "start", "best":
+            if name not in same:
+                raise _other_problem(reader, name, stored[name].loss, prints[name].loss)
+        return same == set(stored)
 
     def _check_losses(
-        self, reader: Reader, first: Fingerprint, latest: Fingerprint, resamples: bool
-    ) -> bool:
+        self, reader: Reader, at_best: Fingerprint, latest: Fingerprint
+    ) -> None:
         """The same for format 1, which has two losses and no record of its draws."""
         header = reader.header
         if not self._first.has_loss(header["first_loss"]):
             raise _other_problem(
                 reader, "start", header["first_loss"], self._first.loss
             )
-        if latest.has_loss(header["best_loss"]):
-            return False
         # Whatever draws a model was trained on, it should beat its start on `args`.
-        if not (resamples and first.loss <= self._first.loss):
+        trained = self._resamples and at_best.loss <= self._first.loss
+        if not (trained or latest.has_loss(header["best_loss"])):
             raise _other_problem(reader, "best", header["best_loss"], latest.loss)
-        return True
 
     def _position(self, reader: Reader, like: Position, args: PyTree) -> Position:
         """The stored position around `like.best`, with a state for today's solver."""

@@ -7,32 +7,32 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
-from .._checks import check_count, check_shapes
+from .._checks import check_count
 from .._devices import default_memory, placed_like
 from .._solvers.hfngd.solver import HFNGD
 from .archive import PathLike
-from .stepping import CARRY_OVER, Solver
+from .stepping import Solver, Stepper
 from .team import Team
 
 
 def as_arrays(args: PyTree) -> PyTree:
     """`args` with arrays for floats, whose values would otherwise be compiled in."""
-    return jax.tree.map(lambda x: jnp.asarray(x) if _is_data(x) else x, args)
+
+    def is_traced(x: Any) -> bool:
+        return _is_data(x) or eqx.is_array(x)
+
+    return jax.tree.map(lambda x: jnp.asarray(x) if is_traced(x) else x, args)
 
 
-def redrawn(args: PyTree, new: PyTree) -> PyTree:
-    """`new`, checked against `args` and laid out on the devices in the same way."""
-    check_shapes(new, args, "what `resample` returns")
+def laid_out(args: PyTree, new: PyTree) -> PyTree:
+    """`new`, on the devices of `args` in the same way."""
 
     def place(old: Any, new: Any) -> Any:
-        if not isinstance(old, jax.Array):
-            return new
-        if _is_data(old) and not old.weak_type:
-            new = jnp.asarray(new, old.dtype)
-        return placed_like(old, new)
+        return placed_like(old, new) if isinstance(old, jax.Array) else new
 
     return jax.tree.map(place, args, new)
 
@@ -63,12 +63,50 @@ def with_budget(solver: Solver, data: PyTree) -> Solver:
     return eqx.tree_at(lambda x: x.memory, solver, memory, is_leaf=lambda x: x is None)
 
 
-def check_interval(solver: Solver, resample_every: int) -> None:
-    check_count(resample_every, "resample_every")
-    if resample_every == 1 and not isinstance(solver, CARRY_OVER):
+def check_validation(
+    stepper: Stepper, y: PyTree[Array], args: PyTree, validation: PyTree
+) -> None:
+    """Refuse a validation set that `fn` cannot take, or would broadcast."""
+    given, wanted = jax.tree.leaves(validation), jax.tree.leaves(args)
+    if not wanted:
         raise ValueError(
-            f"{type(solver).__name__} starts afresh on new points, and its first step "
-            "only evaluates them. Raise `resample_every`, say to 20."
+            "There is a `validation` but no `args`. Let `fn` take its data as `args`."
+        )
+    misfit = ValueError(
+        f"`validation` does not fit `fn`. It is {eqx.tree_pformat(validation)}, and "
+        f"`args` is {eqx.tree_pformat(args)}. Pass the same kind of data, with any "
+        "number of points."
+    )
+    axes = (map(np.ndim, pair) for pair in zip(given, wanted, strict=False))
+    if len(given) == len(wanted) and any(0 < a != b > 0 for a, b in axes):
+        raise misfit
+    expected = jax.tree.leaves(stepper.terms(y, args))
+    try:
+        found = jax.tree.leaves(stepper.terms(y, validation))
+    except Exception as error:
+        raise misfit from error
+    emptied = any(a.size and not b.size for a, b in zip(expected, found, strict=False))
+    if emptied or [x.ndim for x in found] != [x.ndim for x in expected]:
+        raise misfit
+
+
+def not_finite(name: str, points: PyTree) -> str:
+    """Why the residual is not finite on `points`, as far as they show it."""
+    for path, x in jax.tree.leaves_with_path(points):
+        if _is_data(x) and not jnp.all(jnp.isfinite(x)):
+            where = f", in its part {jax.tree_util.keystr(path)}" if path else ""
+            return f"There is a NaN or an infinity in {name}{where}."
+    return (
+        f"The residual is not finite on {name}. Keep the points inside the domain of "
+        "`fn`, and away from its singularities."
+    )
+
+
+def check_solver(solver: object) -> None:
+    if not isinstance(solver, Solver):
+        raise TypeError(
+            f"`solver` is {solver!r}. Pass an optimistix least-squares solver or "
+            "minimiser, such as `curvax.HFNGD()`."
         )
 
 
@@ -79,11 +117,7 @@ def check_settings(
     checkpoint: PathLike | None,
     checkpoint_seconds: float,
 ) -> None:
-    if not isinstance(solver, Solver):
-        raise TypeError(
-            f"`solver` is {solver!r}. Pass an optimistix least-squares solver or "
-            "minimiser, such as `curvax.HFNGD()`."
-        )
+    check_solver(solver)
     if max_steps is not None:
         check_count(max_steps, "max_steps")
     for name, value in ("seconds", seconds), ("checkpoint_seconds", checkpoint_seconds):

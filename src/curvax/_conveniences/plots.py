@@ -1,16 +1,19 @@
-"""Plots of a spectrum and of convergence. They need matplotlib: `curvax[plot]`."""
+"""Plots of a spectrum and of training. They need matplotlib: `curvax[plot]`."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from jaxtyping import ArrayLike
 
 from .._linalg.eigen.base import EigenSolution
 from .._linalg.eigen.estimates import DensityEstimate
+from .history import History, is_under
+from .results import Training
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 Spectrum = ArrayLike | EigenSolution
 
@@ -86,6 +89,52 @@ def plot_convergence(
     if log:
         ax.set_yscale("log")
     return ax
+
+
+def plot_training(
+    run: Training | History,
+    figure: "Figure | None" = None,
+    *,
+    against: Literal["step", "seconds"] = "step",
+) -> "Figure":
+    """Plot a run: its losses in one panel, and each metric in another.
+
+    The losses are the training loss, its named terms, and that on unseen points.
+
+    **Arguments:**
+
+    - `run`: what `train` returns, or a history, as from `load_checkpoint`.
+    - `figure`: the empty matplotlib figure to draw on and return. The default is a new
+        one.
+    - `against`: the column for the horizontal axis.
+    """
+    import matplotlib.pyplot as plt
+
+    history = run.history if isinstance(run, Training) else run
+    if not isinstance(history, Mapping) or not {"loss", against} <= set(history):
+        raise ValueError(
+            f"There is no history with the columns 'loss' and {against!r}. Pass a run "
+            "that has taken a step, and plot it against 'step' or 'seconds'."
+        )
+    terms = [x for x in history if is_under(x, "loss") and x != "loss"]
+    panels = {"loss": [x for x in ("loss", "validation", *terms) if x in history]}
+    panels |= {x: [x] for x in history if is_under(x, "metric")}
+    columns = min(len(panels), 3)
+    rows = -(-len(panels) // columns)
+    if figure is None:
+        figure = plt.figure(figsize=(5 * columns, 3.8 * rows), layout="constrained")
+    for index, (title, names) in enumerate(panels.items(), 1):
+        curves = {x: (history[against], history[x]) for x in names}
+        values = np.array([history[x] for x in names], float)
+        ax = _draw(
+            curves if title == "loss" else {None: curves[title]},
+            figure.add_subplot(rows, columns, index),
+            against,
+            title.removeprefix("metric/"),
+        )
+        if np.any(values > 0) and not np.any(values < 0):
+            ax.set_yscale("log", nonpositive="mask")
+    return figure
 
 
 def _plot_density(

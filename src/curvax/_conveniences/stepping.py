@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optimistix as optx
 from jaxtyping import Array, Bool, Float, PyTree
 
+from .._checks import real_arrays
 from .._devices import Devices
 from .._solvers.hfngd.solver import HFNGD
 from .._solvers.hfngd.verdicts import STOP
@@ -18,6 +19,7 @@ Solver = optx.AbstractLeastSquaresSolver | optx.AbstractMinimiser
 # Solvers whose state stays valid when the points change.
 CARRY_OVER = HFNGD | optx.OptaxMinimiser
 _NO_TAGS: frozenset[object] = frozenset()
+_flattened = jax.jit(ravel)
 
 
 class Position(NamedTuple):
@@ -31,6 +33,10 @@ class Position(NamedTuple):
     result: optx.RESULTS
 
 
+def half_square(residual: PyTree[Array]) -> Float[Array, ""]:
+    return jnp.sum(ravel(residual) ** 2) / 2
+
+
 class Stepper(eqx.Module):
     fn: Callable
     solver: Solver
@@ -42,15 +48,18 @@ class Stepper(eqx.Module):
 
     def _loss(self, y: PyTree[Array], args: PyTree) -> tuple[Float[Array, ""], Any]:
         residual, aux = self._residual(y, args)
-        return jnp.sum(ravel(residual) ** 2) / 2, aux
+        return half_square(residual), aux
 
     def _objective(self) -> Callable:
         minimises = isinstance(self.solver, optx.AbstractMinimiser)
         return self._loss if minimises else self._residual
 
     @eqx.filter_jit
+    def terms(self, y: PyTree[Array], args: PyTree) -> PyTree[Array]:
+        return real_arrays(self._residual(y, args)[0], "fn(y, args)")
+
     def residual(self, y: PyTree[Array], args: PyTree) -> Float[Array, " m"]:
-        return ravel(self._residual(y, args)[0])
+        return _flattened(self.terms(y, args))
 
     @eqx.filter_jit
     def start(self, y: PyTree[Array], args: PyTree) -> Position:
@@ -59,15 +68,22 @@ class Stepper(eqx.Module):
         state = self.solver.init(fn, y, args, self.options, out, aux, _NO_TAGS)
         return self._first_position(y, args, state)
 
+    def onward(self, position: Position) -> PyTree[Array]:
+        """The iterate to take to new points.
+
+        HFNGD may be uphill or at a restart, for reasons that end with the old points.
+        """
+        return position.best if isinstance(self.solver, HFNGD) else position.y
+
     def renew(self, position: Position, args: PyTree) -> Position:
         """The position for going on with other `args`."""
         if isinstance(self.solver, CARRY_OVER):
             return self._carried_over(position, args)
-        return self.start(position.y, args)
+        return self.start(self.onward(position), args)
 
     @eqx.filter_jit
     def _carried_over(self, position: Position, args: PyTree) -> Position:
-        y, state = position.y, position.state
+        y, state = self.onward(position), position.state
         if isinstance(self.solver, HFNGD):
             state = self.solver.renew(y, state)
         return self._first_position(y, args, state)

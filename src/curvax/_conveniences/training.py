@@ -1,107 +1,47 @@
 """A training loop for any optimistix least-squares solver."""
 
 import contextlib
-import dataclasses
 import time
 import warnings
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import numpy as np
 import optimistix as optx
 from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
 from .._checks import real_arrays
-from .._solvers.hfngd.iteration import HFNGDState
-from .._solvers.hfngd.verdicts import STOP, result_of
 from .archive import PathLike
-from .checkpoints import History, Store, settings_of
+from .checkpoints import Store, settings_of
+from .history import (
+    Row,
+    append,
+    is_under,
+    metrics,
+    named_terms,
+    numbers,
+    term_losses,
+)
 from .inputs import (
     as_arrays,
     beside,
-    check_interval,
     check_settings,
-    redrawn,
+    check_validation,
+    laid_out,
+    not_finite,
     with_budget,
 )
-from .stepping import Position, Solver, Stepper
+from .judging import Judge, Run
+from .record import OUTCOME
+from .results import Reason, Training, TrainingError, summary_of
+from .sampling import Resample, conformed, draw, interval, takes_model
+from .stepping import Solver, Stepper
 from .team import Team
 
-Reason = Literal["solver", "max_steps", "seconds", "callback", "interrupt"]
-
-_MESSAGES: dict[Reason | None, str] = {
-    None: "Training goes on.",
-    "max_steps": "Stopped at `max_steps`. Raise it if the loss is still falling.",
-    "seconds": "Stopped at `seconds`. Raise it if the loss is still falling.",
-    "callback": "Stopped by the callback.",
-    "interrupt": "Interrupted.",
-}
-_ADVICE = [
-    (optx.RESULTS.successful, STOP[STOP.converged]),
-    (optx.RESULTS.nonfinite, STOP[STOP.nonfinite]),
-    (
-        optx.RESULTS.nonlinear_divergence,
-        "Diverged: the solver stopped far above the least loss. Try a damped solver, "
-        "such as `curvax.HFNGD()`, or shorter steps.",
-    ),
-    (
-        optx.RESULTS.stagnation,
-        "Stalled short of a minimum. The fit may be on a plateau or running off to "
-        "infinity, so try another start. Or switch on float64, and look for a kink, "
-        "noise or a wrong custom derivative in the residual.",
-    ),
-]
-
-
-@dataclasses.dataclass(frozen=True)
-class Training:
-    """What `train` returns, and passes to its callback.
-
-    **Attributes:**
-
-    - `value`, `loss`: the best iterate since the points last changed, and its ½‖r‖².
-    - `result`: the solver's code if it ended the run, and otherwise
-        `optimistix.RESULTS.nonlinear_max_steps_reached`.
-    - `reason`: what ended the run, or None while it goes on.
-    - `history`: a list for each of `"step"`, `"seconds"`, `"loss"`, `"metric"` and
-        the solver's numerical statistics, with an entry for each step.
-    - `state`: the solver's state.
-    """
-
-    value: PyTree[Array]
-    loss: float
-    result: optx.RESULTS
-    reason: Reason | None
-    history: History
-    state: Any
-
-    @property
-    def message(self) -> str:
-        """Why the run ended, and what to try."""
-        if self.reason != "solver":
-            return _MESSAGES[self.reason]
-        verdict = (
-            self.state.stats["stop"] if isinstance(self.state, HFNGDState) else None
-        )
-        if (
-            verdict is not None
-            and verdict != STOP.running
-            and self.result == result_of(verdict)
-        ):
-            return STOP[verdict]
-        known = (text for code, text in _ADVICE if self.result == code)
-        return next(known, optx.RESULTS[self.result])
-
-
-class _Run(NamedTuple):
-    """All that a step changes, replaced at once so that Ctrl-C cannot split it."""
-
-    position: Position
-    args: PyTree
-    steps: int
+# The steps on one draw in a checkpoint of format 1, by default.
+_FORMAT_1_INTERVAL = 250
 
 
 class _Stops(NamedTuple):
@@ -122,10 +62,12 @@ def train(
     has_aux: bool = False,
     max_steps: int | None = 10_000,
     seconds: float | None = None,
-    metric: Callable[[PyTree[Array]], ArrayLike] | None = None,
+    metric: Callable[[PyTree[Array]], ArrayLike | Mapping[str, Any]] | None = None,
     callback: Callable[[Training], bool | None] | None = None,
-    resample: Callable[[PRNGKeyArray], PyTree] | None = None,
-    resample_every: int = 250,
+    resample: Resample | None = None,
+    resample_every: int | None = None,
+    validation: PyTree = None,
+    patience: int | None = None,
     key: PRNGKeyArray | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_seconds: float = 60.0,
@@ -133,7 +75,9 @@ def train(
 ) -> Training:
     """Minimise ½‖fn(y, args)‖² step by step, and return the best iterate.
 
-    Ctrl-C ends the run like any other stop. A solver's failure is a warning.
+    With `resample` or `validation`, that is the iterate of least loss on unseen points,
+    and the run ends when this loss has stopped falling. Ctrl-C ends the run like any
+    other stop. A failure to converge is a warning.
 
     **Arguments:**
 
@@ -141,10 +85,21 @@ def train(
         `optimistix.least_squares`.
     - `max_steps`: the cap on steps, those before a resumption included.
     - `seconds`: the time budget of this call, which is checked after each step.
-    - `metric`: a function from the best iterate to a number, for the history.
+    - `metric`: a function from the best iterate to a number or a dict of numbers, for
+        the history.
     - `callback`: called with a `Training` after each step. True stops the run.
-    - `resample`: a function from a key to new `args` of the same shapes, called
-        after every `resample_every` steps. Its keys come from `key`.
+    - `resample`: `resample(key)`, or `resample(key, y)` with the present iterate, gives
+        new `args` of the same shapes. Every step is fitted to such a draw, and `args`
+        are the unseen points. The keys come from `key`. A draw of other shapes, or on
+        which the residual is not finite, raises a `TrainingError`.
+    - `resample_every`: the most steps on one draw. The default is 1 for `HFNGD` and
+        `OptaxMinimiser`. Others start afresh on each draw, so it is 10 for a
+        least-squares solver and 100 for a minimiser.
+    - `validation`: the unseen points, as `args` of any size.
+    - `patience`: the steps to wait for the loss on unseen points to fall by 0.1%, or by
+        20% once it is negligible, at eps^⅔ of the first. The default is 250, or 20 if
+        it is negligible or if fixed points are overfitted, and ten times that for a
+        minimiser. It is also at least five draws, and a quarter of the run.
     - `checkpoint`: a file to resume from if it exists, and to write after the first
         step, every `checkpoint_seconds`, at the end and on SIGTERM. It is locked
         meanwhile, and a file from another start or problem is refused.
@@ -155,43 +110,62 @@ def train(
     y0 = beside(args, real_arrays(y0, "y0"))
     budgeted = with_budget(solver, (fn, y0, args))
     stepper = Stepper(fn, budgeted, options or {}, has_aux)
-    key = jax.random.key(0) if key is None else key
-    if resample is not None:
-        check_interval(solver, resample_every)
-        args = as_arrays(args)
-
-    def args_for(step: int) -> PyTree:
-        if resample is None or step < resample_every:
-            return args
-        return redrawn(args, resample(jax.random.fold_in(key, step // resample_every)))
-
-    run, history, store = _Run(stepper.start(y0, args), args, 0), {}, None
+    args = args if resample is None else as_arrays(args)
+    judge = _judge(stepper, y0, args, resample, resample_every, validation, patience)
+    record = judge and judge.start(y0, y0, args)
+    if judge and record and not np.isfinite(record.unseen):
+        name = "`args`" if validation is None else "`validation`"
+        raise ValueError(not_finite(name, judge.unseen))
+    run, history, store = Run(stepper.start(y0, args), args, 0, record), {}, None
     team = Team((fn, run))
     if checkpoint is not None:
-        store = Store(checkpoint, stepper, settings_of(solver, options), y0, args, team)
+        settings = settings_of(solver, options)
+        store = Store(checkpoint, stepper, judge, settings, y0, args, team)
+    named = named_terms(eqx.filter_eval_shape(stepper.terms, y0, args))
 
-    def summary(reason: Reason | None) -> Training:
-        now, capped = run.position, optx.RESULTS.nonlinear_max_steps_reached
-        result = now.result if reason == "solver" else capped
-        return Training(now.best, float(now.loss), result, reason, history, now.state)
+    def last_draw(steps: int, y: PyTree[Array]) -> PyTree:
+        count = (steps - 1) // (resample_every or _FORMAT_1_INTERVAL)
+        if resample is None or not count:
+            return args
+        return laid_out(args, conformed(args, draw(resample, key, count, y)))
 
-    def step() -> tuple[_Run, dict[str, float]]:
-        position, args, steps = run
-        if resample is not None and steps and steps % resample_every == 0:
-            args = args_for(steps)
-            position = stepper.renew(position, args)
-        position, stats = stepper.advance(position, args)
-        row = _numbers({**stats, "loss": position.loss, "step": steps + 1})
+    def refused(cause: str) -> TrainingError:
+        kept = "The best iterate so far is this error's `run.value`"
+        kept += ", and is in the checkpoint." if store and run.steps else "."
+        return TrainingError(f"{cause} {kept}", summary_of(run, "error", history))
+
+    def redrawn(judge: Judge, resample: Resample) -> Run:
+        points = draw(resample, key, run.steps, stepper.onward(run.position))
+        try:
+            points = laid_out(args, conformed(args, points))
+        except (TypeError, ValueError) as error:
+            raise refused(str(error)) from None
+        after = judge.redrawn(run, points)
+        if after.record and not np.isfinite(after.record.drawn):
+            name = f"what `resample` returned for step {run.steps + 1}"
+            raise refused(not_finite(name, points))
+        return after
+
+    def step() -> tuple[Run, Row]:
+        now = run
+        if judge and resample is not None and run.record and run.record.wants_points:
+            now = redrawn(judge, resample)
+        position, stats = stepper.advance(now.position, now.args)
+        now = now._replace(position=position, steps=now.steps + 1)
+        stats |= {"loss": position.loss, "step": now.steps}
+        if named:
+            stats |= term_losses("loss", stepper.terms(position.best, now.args))
+        if judge:
+            now, unseen = judge.judged(now)
+            stats["validation"] = now.record and now.record.latest
+            stats |= term_losses("validation", unseen) if named else {}
+        row = numbers(stats)
         row["seconds"] = earlier + time.perf_counter() - began
-        if metric is not None:
-            row["metric"] = _number(metric(position.best))
-        return _Run(position, args, steps + 1), row
+        return now, row if metric is None else row | metrics(metric(now.best))
 
     with store.held() if store else contextlib.nullcontext(lambda: False) as terminated:
         if store and any(team.any(team.leads and store.path.exists())):
-            resamples = resample is not None
-            position, latest, history = store.load(run.position, args_for, resamples)
-            run = _Run(position, latest, len(history["step"]))
+            run, history = store.load(run, last_draw)
         earlier = history.get("seconds", [0.0])[-1]
         saved_at, resumed_at = -np.inf, run.steps
         progress = progress and team.leads
@@ -201,22 +175,22 @@ def train(
             bar.set_postfix_str("compiling")
             while not (reason := _reason(run, max_steps, stops)):
                 after, row = step()
-                _record(history, row, run.steps)
+                append(history, row, run.steps)
                 run = after
-                shown = (f"{x} {row[x]:.2e}" for x in ("loss", "metric") if x in row)
-                bar.set_postfix_str(", ".join(shown), False)
+                bar.set_postfix_str(_shown(row), False)
                 bar.update()
                 now = time.perf_counter()
                 # Processes whose clocks differ must still take the same steps.
                 due, *flags = team.any(
                     now - saved_at >= checkpoint_seconds,
-                    callback is not None and bool(callback(summary(None))),
+                    callback is not None
+                    and bool(callback(summary_of(run, None, history))),
                     seconds is not None and now - began >= seconds,
                     terminated(),
                 )
                 stops = _Stops(*flags)
                 if store and due:
-                    store.save(run.position, run.args, history)
+                    store.save(run, history)
                     saved_at = time.perf_counter()
         except KeyboardInterrupt:
             reason, together = "interrupt", False
@@ -227,21 +201,50 @@ def train(
             # Also after an error in the user's functions, which then loses no work.
             if store and run.steps > resumed_at:
                 with contextlib.suppress(KeyboardInterrupt):
-                    store.save(run.position, run.args, history)
+                    store.save(run, history)
         if store and together:
             team.any(True)  # No process reads the file, or ends, before it is written.
 
-    training = summary(reason)
-    if reason == "solver" and training.result != optx.RESULTS.successful:
+    training = summary_of(run, reason, history)
+    if run.ended and run.result != optx.RESULTS.successful:
         warnings.warn(training.message, RuntimeWarning, stacklevel=2)
     elif progress:
         print(training.message)
     return training
 
 
-def _reason(run: _Run, max_steps: int | None, stops: _Stops) -> Reason | None:
+def _judge(
+    stepper: Stepper,
+    y0: PyTree[Array],
+    args: PyTree,
+    resample: Resample | None,
+    resample_every: int | None,
+    validation: PyTree,
+    patience: int | None,
+) -> Judge | None:
+    """The judge of a run that has unseen points."""
+    unseen, every = args, None
+    if resample is not None:
+        takes_model(resample)
+        every = interval(stepper.solver, resample_every)
+    if validation is not None:
+        unseen = as_arrays(validation)
+        check_validation(stepper, y0, args, unseen)
+    if resample is not None or validation is not None:
+        return Judge(stepper, unseen, every, patience)
+    if patience is not None:
+        raise ValueError(
+            "`patience` is for the loss on unseen points. Pass `resample` or "
+            "`validation` too."
+        )
+    return None
+
+
+def _reason(run: Run, max_steps: int | None, stops: _Stops) -> Reason | None:
+    if run.ended:
+        judged = run.record and run.record.outcome != OUTCOME.solver
+        return "validation" if judged else "solver"
     reasons: dict[Reason, bool] = {
-        "solver": bool(run.position.done),
         "interrupt": stops.terminated,
         "callback": stops.called_off,
         "max_steps": max_steps is not None and run.steps >= max_steps,
@@ -250,24 +253,6 @@ def _reason(run: _Run, max_steps: int | None, stops: _Stops) -> Reason | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _numbers(stats: dict[str, Any]) -> dict[str, float]:
-    numerical = {name: x for name, x in stats.items() if eqx.is_array_like(x)}
-    arrays = {name: np.asarray(x) for name, x in numerical.items()}
-    return {name: x.item() for name, x in arrays.items() if x.ndim == 0}
-
-
-def _number(value: Any) -> float:
-    if not eqx.is_array_like(value) or np.size(value) != 1:
-        raise ValueError(
-            f"`metric` returned {eqx.tree_pformat(value)}. Return one number, and "
-            "record anything else in `callback`."
-        )
-    return float(np.asarray(value).item())
-
-
-def _record(history: History, row: dict[str, float], steps: int) -> None:
-    """Append a row. A column that a resumed run adds or drops is NaN meanwhile."""
-    for name in history | row:
-        if name not in history:
-            history[name] = [np.nan] * steps
-        history[name].append(row.get(name, np.nan))
+def _shown(row: Row) -> str:
+    names = (x for x in row if x in ("loss", "validation") or is_under(x, "metric"))
+    return ", ".join(f"{x.removeprefix('metric/')} {row[x]:.2e}" for x in names)
