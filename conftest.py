@@ -1,5 +1,6 @@
 """What must be set before JAX and LAPACK load. Subprocesses inherit it."""
 
+import gc
 import os
 from importlib.metadata import version
 
@@ -12,9 +13,17 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Test workers share a GPU, of which the first would take three quarters.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+# Tracing makes millions of objects that JAX keeps, so the collector seldom finds any.
+gc.set_threshold(200_000, 20, 1000)
+
 # Most tests spend their time compiling, so they ask for quick and plain code.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1", "--xla_gpu_autotune_level=0"]
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+_FLAGS = [
+    "--xla_cpu_opt_preset=FAST_COMPILE",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_gpu_autotune_level=0",
+]
 if version("jaxlib").startswith("0.10."):  # Later versions abort on this flag.
     _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])

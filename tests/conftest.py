@@ -1,5 +1,4 @@
 import gc
-import itertools
 import os
 from pathlib import Path
 
@@ -22,15 +21,16 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-_TESTS = itertools.count(1)
+MAPS = Path("/proc/self/maps")
 
 
 @pytest.fixture(autouse=True)
 def _free_compiled_code():
-    """Every kernel is mapped into memory, and Linux allows a process 65,530 maps."""
+    """Compiled code takes memory and maps, of which Linux allows a process 65,530."""
     yield
-    if next(_TESTS) % 25 == 0:
+    if MAPS.exists() and MAPS.read_bytes().count(b"\n") > 10_000:
         jax.clear_caches()
+        gc.unfreeze()
         gc.collect()
 
 
