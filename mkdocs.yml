@@ -25,6 +25,7 @@ nav:
       - curve-fits.md
       - extending.md
       - training.md
+      - optax.md
       - fast-residuals.md
       - scaling.md
       - sggn.md

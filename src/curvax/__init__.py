@@ -1,6 +1,8 @@
 """Matrix-free curvature operators and Gauss-Newton solvers in JAX."""
 
 from ._conveniences.checkpoints import load_checkpoint as load_checkpoint
+from ._conveniences.optax_adapter import OptaxState as OptaxState
+from ._conveniences.optax_adapter import as_optax as as_optax
 from ._conveniences.plots import plot_convergence as plot_convergence
 from ._conveniences.plots import plot_spectrum as plot_spectrum
 from ._conveniences.plots import plot_training as plot_training
