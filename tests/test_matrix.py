@@ -398,12 +398,24 @@ def assert_close(found, expected, dtype):
     assert_allclose(found, expected, atol=TOLERANCES[dtype] * np.abs(expected).max())
 
 
+def live_referrers(trace, collect=gc.collect, search=gc.get_referrers):
+    """Collect garbage only if a tracer may be some. The checker would every time."""
+    if any(isinstance(x, jax.core.Tracer) for x in search(trace)):
+        collect()
+        return search(trace)
+    return []
+
+
 def traced_without_leaks(function, *arguments):
     gc.freeze()  # The checker searches the heap after every trace. Spare it the old.
     try:
-        # The errors that lineax and optimistix raise walk the stack and copy the locals
-        # of its frames, which the checker would take for leaks.
-        with jax.checking_leaks(), mock.patch("traceback.walk_stack", lambda _: ()):
+        with (
+            jax.checking_leaks(),
+            mock.patch.multiple(gc, collect=lambda: 0, get_referrers=live_referrers),
+            # The errors that lineax and optimistix raise walk the stack and copy the
+            # locals of its frames, which the checker would take for leaks.
+            mock.patch("traceback.walk_stack", lambda _: ()),
+        ):
             return jax.jit(function).trace(*arguments)
     finally:
         gc.unfreeze()
@@ -505,6 +517,9 @@ def test_the_guards_see_what_they_look_for(compilations):
     assert races(lambda a: looped(a) + jnp.linalg.cholesky(a))
     assert not races(lambda a: looped(jnp.linalg.cholesky(a)))
     assert len(compilations) == 2
+    kept = []
+    with pytest.raises(Exception, match="Leaked trace"):
+        traced_without_leaks(lambda x: kept.append(x), 1.0)
 
 
 # What optimistix wraps round a minimiser. HFNGD's are in its test_adjoints.py.
