@@ -4,6 +4,7 @@ Arguments: the devices of this process, a folder, and for several processes the
 coordinator's address, their number and this one's index.
 """
 
+import gc
 import json
 import re
 import sys
@@ -15,6 +16,7 @@ import numpy as np
 import optimistix as optx
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+gc.disable()  # The run is short, and nearly all that tracing makes is kept.
 devices, folder, *cluster = sys.argv[1:]
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", int(devices))

@@ -23,6 +23,17 @@ def solve(residual, start, solver=None, **kwargs):
     return optx.least_squares(lambda y, _: residual(y), solver, start, **kwargs)
 
 
+def shifted(x, args):
+    factor, data = args
+    return factor * (x - data)
+
+
+def solve_shifted(start, data, factor=1.0):
+    """One compilation for each size serves all the tests of this residual."""
+    args = np.asarray(factor), data
+    return optx.least_squares(shifted, default(start), start, args, throw=False)
+
+
 sizes = pytest.mark.parametrize("size", [1, 40])
 
 
@@ -34,12 +45,9 @@ def test_a_trial_outside_the_domain_is_rejected(size):
 
 @sizes
 def test_neither_the_start_nor_the_units_matter(size):
-    def residual(x, factor):
-        return factor * (x - 7)
-
     for start, factor in [(1e-12, 1.0), (0.0, 1.0), (1.0, 1e-12), (1.0, 1e12)]:
-        y, args = jnp.full(size, start), jnp.array(factor)
-        solution = optx.least_squares(residual, default(y), y, args)
+        solution = solve_shifted(np.full(size, start), np.full(size, 7.0), factor)
+        assert solution.result == optx.RESULTS.successful
         assert_allclose(solution.value, 7, rtol=1e-9)
 
 
@@ -82,15 +90,15 @@ def test_one_residual_gives_the_shortest_step(size):
 
 @sizes
 def test_a_start_at_the_solution_stops_at_once(size):
-    solution = solve(lambda x: x - 7, jnp.full(size, 7.0))
+    solution = solve_shifted(np.full(size, 7.0), np.full(size, 7.0))
+    assert solution.result == optx.RESULTS.successful
     assert_allclose(solution.value, 7, rtol=0)
     assert solution.stats["num_steps"] <= 1
 
 
 @sizes
 def test_nan_in_the_data_is_a_named_failure(size):
-    data = jnp.ones(size).at[0].set(jnp.nan)
-    solution = solve(lambda x: x - data, jnp.zeros(size), throw=False)
+    solution = solve_shifted(np.zeros(size), np.r_[np.nan, np.ones(size - 1)])
     assert solution.result == optx.RESULTS.nonfinite
     assert_allclose(solution.value, 0)
 
@@ -115,10 +123,15 @@ def test_a_wrong_derivative_is_a_stall(size):
     assert solution.result == optx.RESULTS.stagnation
 
 
-@sizes
+def parabola(x, offset):
+    return x**2 + offset
+
+
 @pytest.mark.parametrize("offset", [0, 1])
+@sizes
 def test_a_minimum_where_the_jacobian_vanishes(size, offset):
-    solution = solve(lambda x: x**2 + offset, jnp.linspace(1, 2, size))
+    start = jnp.linspace(1, 2, size)
+    solution = optx.least_squares(parabola, default(start), start, np.float64(offset))
     assert_allclose(solution.value, 0, atol=1e-6)
 
 
