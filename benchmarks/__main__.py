@@ -10,6 +10,7 @@ RACES = (
     "accuracy",
     "linear_solves",
     "sketch",
+    "residuals",
     "crossover",
     "eigensolvers speed",
     "interfaces",

@@ -32,6 +32,7 @@ from ._linalg.hessian import HessianSolver as HessianSolver
 from ._linalg.pcg import PCG as PCG
 from ._linalg.sketched_pcg import SketchedPCG as SketchedPCG
 from ._operators.cgls import LeastSquaresStep as LeastSquaresStep
+from ._operators.explain import explain_sketch as explain_sketch
 from ._operators.gauss_newton import (
     GaussNewtonLinearOperator as GaussNewtonLinearOperator,
 )
@@ -46,6 +47,9 @@ from ._operators.woodbury import (
     WoodburyInverseLinearOperator as WoodburyInverseLinearOperator,
 )
 from ._operators.woodbury import WoodburyLinearOperator as WoodburyLinearOperator
+from ._rows.report import SketchCause as SketchCause
+from ._rows.report import SketchReport as SketchReport
+from ._rows.report import SketchWarning as SketchWarning
 from ._solvers.hfngd.controls.base import AbstractStepControl as AbstractStepControl
 from ._solvers.hfngd.controls.base import Step as Step
 from ._solvers.hfngd.controls.bold import BoldControl as BoldControl

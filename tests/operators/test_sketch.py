@@ -18,6 +18,7 @@ import curvax as cx
 from examples import klein_gordon, kovasznay, networks, reaction, vorticity, wave
 
 KEY = jax.random.key(0)
+pytestmark = pytest.mark.filterwarnings("ignore::curvax.SketchWarning")
 
 
 def dense_signs(sketch):
@@ -51,6 +52,31 @@ def check(fn, y, rank, diagonal=False, jac=None):
     return sketch.kind
 
 
+def constrained(h):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "points")
+    return jax.lax.with_sharding_constraint(h, jax.NamedSharding(mesh, jax.P("points")))
+
+
+def convolved(h, w, b):
+    images = jax.lax.conv(h[:, None], w[:, None], (1,), "SAME")
+    images = jax.lax.reduce_window(
+        images, 0.0, jax.lax.add, (1, 1, 2), (1,) * 3, "SAME"
+    )
+    return jnp.sin(images).sum(1)
+
+
+def mapped(size):
+    return lambda h, w, b: jax.lax.map(lambda x: jnp.sin(x @ w + b), h, batch_size=size)
+
+
+def accumulated(h, w, b):
+    def add(total, x):
+        return total + jnp.sin(x @ w), x * b
+
+    total, h = jax.lax.scan(jax.checkpoint(add), b, h)
+    return h + total[None] / len(h)
+
+
 # Each maps points × features to the same shape, given a weight matrix and a bias.
 ROW_WISE = {
     "layer": lambda h, w, b: jnp.tanh(h @ w + b[None]),
@@ -74,7 +100,19 @@ ROW_WISE = {
     ),
     "reversed": lambda h, w, b: h[::-1] @ w,
 }
+# These keep the batch too, through a rule or a loop of their own.
+COVERED = {
+    "constrained": lambda h, w, b: constrained(h),
+    "convolved": convolved,
+    "spectral": lambda h, w, b: jnp.fft.fft(h.astype(complex), axis=1).imag + h,
+    "mapped": mapped(None),
+    "chunked": mapped(4),
+}
 MIXING = {
+    "accumulated": accumulated,
+    "filtered": lambda h, w, b: (
+        h * jnp.convolve(h[:, 0], np.arange(3.0), "same")[:, None]
+    ),
     "centred": lambda h, w, b: h - jnp.mean(h, axis=0, keepdims=True),
     "rolled": lambda h, w, b: h + jnp.roll(h, 1, axis=0),
     "mirrored": lambda h, w, b: h * h[::-1],
@@ -135,7 +173,7 @@ PACKED = {
     ),
     "fill": packed(lambda s, g: beyond(g), lambda x, s: s * halves(x, s)),
 }
-LAYERS = ROW_WISE | MIXING | PACKED
+LAYERS = ROW_WISE | COVERED | MIXING | PACKED
 ENDINGS = {
     "whole": lambda h, g, b: h,
     "columns": lambda h, g, b: {"a": h[:, 0], "b": h[:, 1:], "c": g},
@@ -144,6 +182,10 @@ ENDINGS = {
     "scalars": lambda h, g, b: (h[0, 0], jnp.sum(g), h),
     "product": lambda h, g, b: h @ g.T,
     "strided": lambda h, g, b: (h[::2], g[1::3], h[:0]),
+    "mean": lambda h, g, b: jnp.append(h, h.mean()) / 3,
+    "integrals": lambda h, g, b: (h, jnp.trapezoid(h, axis=0), g * jnp.sum(h**2)),
+    "indexed": lambda h, g, b: (h, h[np.arange(len(h)) // 3] - h[::-1, :1]),
+    "running": lambda h, g, b: (h, jnp.cumsum(h[:20, 0])),
 }
 
 
@@ -171,6 +213,18 @@ def composed(layers, ending, points, features):
 def test_sketch_is_signs_times_jacobian(layers, ending, shape, rank):
     jac = None if PACKED.keys().isdisjoint(layers) else "bwd"
     check(*composed(layers, ending, *shape), rank, jac=jac)
+
+
+@settings(max_examples=8)
+@given(
+    st.lists(
+        st.sampled_from([*COVERED, "accumulated", "centred"]), min_size=1, max_size=2
+    ),
+    st.sampled_from(["mean", "integrals", "indexed", "running"]),
+    st.sampled_from([1, 7, 100]),
+)
+def test_cuts_and_loops_are_exact_together(layers, ending, rank):
+    check(*composed(layers, ending, 70, 2), rank)
 
 
 @pytest.mark.parametrize("ending", ["columns", "joined", "twice"])
@@ -208,11 +262,128 @@ def test_odeint_under_vmap():
     assert_allclose(sketch.factor, dense_signs(sketch) @ dense, atol=1e-5)
 
 
-@pytest.mark.parametrize("mixing", ["summed", "rolled"])
+@pytest.mark.parametrize("mixing", ["summed", "scanned"])
 def test_only_the_mixing_term_falls_back(mixing):
     small, y = composed([mixing], "whole", 80, 3)
     large, _ = composed(["layer", "layer"], "whole", 400, 3)
     assert check(lambda y: (small(y), large(y)), y, 8) == "partial"
+
+
+POINTS = np.random.default_rng(0).normal(size=(601, 2))
+# Repeated, negative and out of range.
+INDEX = np.append(np.random.default_rng(1).integers(-50, 50, 60), 1000)
+PARAMS = jax.device_get(networks.init_mlp(KEY, [2, 8, 8, 2]))
+
+
+def network(y, x=POINTS):
+    return jax.vmap(networks.mlp, (None, 0))(y, x)
+
+
+def in_chunks(y, size=32):
+    return jax.lax.map(lambda x: networks.mlp(y, x), POINTS, batch_size=size)
+
+
+def scanned_integral(y):
+    def add(total, x):
+        return total + jnp.mean(network(y, x) ** 2), network(y, x)
+
+    return jax.lax.scan(add, 0.0, POINTS[:600].reshape(25, 24, 2))
+
+
+def with_term(term, evaluate=network):
+    def fn(y):
+        u = evaluate(y)
+        return u - np.sin(POINTS), term(u)
+
+    return fn
+
+
+WRITTEN = {
+    "mean": with_term(lambda u: u[:, 1].mean()),
+    "normalised": with_term(lambda u: (u - u.mean(0)[None]) / jnp.linalg.norm(u)),
+    "gather": with_term(lambda u: u[INDEX[:-1]]),
+    "two gathers": with_term(
+        lambda u: jnp.take(u, INDEX, 0, fill_value=0)[:, 0] - u[INDEX[::-1] % 600, 1]
+    ),
+    "window": with_term(lambda u: jax.lax.dynamic_slice_in_dim(u, jnp.int32(590), 30)),
+    "stencil": with_term(lambda u: jnp.convolve(u[:, 0], np.arange(1.0, 4), "valid")),
+    "constraint": lambda y: constrained(network(y, constrained(POINTS))),
+    "map": in_chunks,
+    "map and gather": with_term(lambda u: u[INDEX[:-1]], in_chunks),
+    "scan": scanned_integral,
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_what_users_write_is_batched(name):
+    assert check(WRITTEN[name], PARAMS, 16, name == "two gathers") == "batched"
+
+
+@pytest.mark.parametrize("size", [None, 20])
+def test_a_long_loop_runs_in_groups(size, monkeypatch):
+    monkeypatch.setattr("curvax._rows.plan.LOOP_ENTRIES", 2**13)
+    monkeypatch.setattr("curvax._operators.sketch.USUAL_RANK", 256)
+
+    def fn(y):
+        u = in_chunks(y, size)
+        return jax.lax.map(lambda x: networks.mlp(y, x), u, batch_size=25), u.mean()
+
+    assert check(fn, PARAMS, 24, diagonal=size is None) == "batched"
+
+
+@pytest.mark.parametrize(
+    "fn", [jax.jit(in_chunks), scanned_integral], ids=["map", "scan"]
+)
+def test_a_large_linearisation_recomputes_its_loops(fn, monkeypatch):
+    monkeypatch.setattr("curvax._operators.jacobian._MOST_STORED", 100)
+
+    @jax.jit
+    def both(y):
+        flat, unravel = ravel_pytree(y)
+        dense = jax.jacfwd(lambda v: ravel_pytree(fn(unravel(v)))[0])(flat)
+        operator = cx.GaussNewtonLinearOperator(lambda y, _: fn(y), y)
+        stored = jax.tree.leaves(eqx.filter(operator.jacobian, eqx.is_array))
+        assert sum(x.size for x in stored) < 4 * POINTS.size
+        return dense, flat, ravel_pytree(operator.mv(y))[0], operator.sketch(9, key=KEY)
+
+    dense, flat, product, sketch = jax.device_get(both(PARAMS))
+    assert sketch.kind == "batched"
+    assert_allclose(product, dense.T @ dense @ flat, rtol=1e-10)
+    assert_allclose(sketch.factor, dense_signs(sketch) @ dense, atol=1e-11)
+
+
+def test_a_convolutional_network_is_batched_by_images():
+    rng = np.random.default_rng(0)
+    images = rng.normal(size=(6, 2, 8, 7))
+
+    def fn(y):
+        h = jnp.tanh(jax.lax.conv(images, y[0], (1, 1), "SAME"))
+        h = jax.lax.reduce_window(
+            h, -np.inf, jax.lax.max, (1, 1, 2, 2), (1,) * 4, "SAME"
+        )
+        h = jax.lax.conv_general_dilated(h, y[1], (1, 2), "SAME", feature_group_count=2)
+        return h[:, :1] * h[:, 2:3] + y[2]
+
+    y = *rng.normal(size=(2, 4, 2, 3, 3)) / 4, 1.0
+    assert check(fn, y, 6) == "batched"
+
+
+def test_a_term_that_falls_back_costs_its_own_rows():
+    def flops(fn):
+        return jax.jit(fn).lower(PARAMS).cost_analysis()["flops"]
+
+    def sketch(term):
+        def factor(y):
+            operator = cx.GaussNewtonLinearOperator(lambda y, _: with_term(term)(y), y)
+            return operator.sketch(200, key=KEY).factor
+
+        return flops(factor)
+
+    gradient = flops(jax.grad(lambda y: jnp.sum(network(y) ** 2)))
+    plain = sketch(lambda u: u[:0])
+    assert plain < sketch(jnp.mean) < plain + 2 * gradient
+    assert plain + 4 * gradient < sketch(lambda u: jnp.cumsum(u[:24, 0]))
+    assert sketch(lambda u: jnp.cumsum(u[:24, 0])) < plain + 25 * gradient
 
 
 @pytest.mark.parametrize(

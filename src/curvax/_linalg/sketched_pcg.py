@@ -16,7 +16,7 @@ from .._operators.gauss_newton import GaussNewtonLinearOperator
 from .._operators.sketch import RowSketch, draw
 from .._operators.woodbury import WoodburyInverseLinearOperator, WoodburyLinearOperator
 from .._rows.cost import affordable_rank, sketch_entries
-from .._rows.plan import make_plan
+from .._rows.cuts import make_plan
 from .._trees import (
     binary_scale,
     column_norms,

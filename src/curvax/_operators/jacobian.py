@@ -1,6 +1,7 @@
 """Linearise a function once, whichever modes of differentiation it allows."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +15,12 @@ from jaxtyping import Array, Float, PyTree
 from .._checks import check_fits
 from .._devices import Devices
 from .._trees import Structure, dtype_of, ravel, size_of, structure_of, unravel
-from .._workarounds import compiled_once, dot
+from .._workarounds import chunk_entries, compiled_once, dot
 from .base import check_dense_fits, conformed, map_in_chunks
+from .recompute import recomputing
+
+# The bytes that a CPU stores for a linearisation before it recomputes its loops.
+_MOST_STORED = 2**28
 
 
 class Linear(NamedTuple):
@@ -149,14 +154,29 @@ def _has_reverse_rule(jaxpr: Any) -> bool:
     )
 
 
+def bytes_of(tree: PyTree[Array]) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
 def _transposed(fn: Callable, inputs: Structure) -> Callable[[PyTree], PyTree]:
     # Under jit the transpose is traced once, however often it is used.
     return jax.jit(lambda v: jax.linear_transpose(fn, inputs)(v)[0])
 
 
-def linearise(fn: Callable[[PyTree], tuple[PyTree, Any]], y: PyTree[Array]) -> Linear:
-    """Linearise `fn`, which returns a value and an auxiliary output, at `y`."""
+def linearise(
+    fn: Callable[[PyTree], tuple[PyTree, Any]],
+    y: PyTree[Array],
+    memory: int | None = None,
+) -> Linear:
+    """Linearise `fn`, which returns a value and an auxiliary output, at `y`.
+
+    If that would store much, or much of `memory`, its loops over chunks of points store
+    nothing, and every product evaluates them again.
+    """
     value, push, aux = jax.linearize(fn, y, has_aux=True)
+    most = min(chunk_entries(_MOST_STORED), (memory or math.inf) / 4)
+    if bytes_of(push) > most and (lean := recomputing(fn, y)):
+        value, push, aux = jax.linearize(lean, y, has_aux=True)
     inputs, stored, push = structure_of(y), jax.tree.leaves(push), jax.jit(push)
     pull = _transposed(push, inputs)
     # JAX can transpose the linearisation of a `custom_vjp`, but not evaluate it.

@@ -18,10 +18,12 @@ from .._chunks import Chunk, over_chunks
 from .._devices import Devices
 from .._random import random_bits
 from .._rows.cost import chunk_size
+from .._rows.cuts import make_plan
 from .._rows.dealing import Rounds, place_in_group
 from .._rows.labels import Labels
-from .._rows.plan import Plan, make_plan
-from .._rows.rows import row_function
+from .._rows.plan import USUAL_RANK, Plan
+from .._rows.report import report_of, warn_once
+from .._rows.rows import row_functions
 from .._trees import Structure, dtype_of, flat_mv, ravel, structure_of, unravel
 from .low_rank import GramLinearOperator
 from .metric import blocks_of, square_root
@@ -38,7 +40,8 @@ class RowSketch(GramLinearOperator):
         W = LLᵀ, `signs[p]` is L times such a vector.
     - `kind`: how Y was computed. `"batched"`: one reverse pass served all rows.
         `"plain"`: no batch was found, and each row took a pass. `"partial"`: part
-        of the pass ran for each row. Y equals SJ in every case.
+        of the pass ran for each row. Y equals SJ in every case, and `explain_sketch`
+        says why it was not batched.
     """
 
     signs: Float[Array, "passes m"]
@@ -141,15 +144,17 @@ def draw(
 
     `root` is a linear map to apply to the signs. It must not mix two points.
     """
-    residuals = plan.program.input_structure()
+    residuals, report = plan.program.input_structure(), report_of(plan)
+    warn_once(report)
     devices, passes = Devices(plan.program.constants()), plan.passes(rank)
     buckets = rank // passes
-    rounds = Rounds(plan, buckets)
+    rounds, plan = Rounds(plan, buckets), plan.for_rank(rank)
+    row_function = row_functions(plan, buckets)
 
     def add_pass(factor: Array, drawn: tuple[Array, ...]) -> tuple[Array, Array]:
         index, signs, turns = drawn
         dealt = devices.replicate(rounds.rotated(devices.replicate(turns)))
-        row = row_function(plan, unravel(residuals, devices.replicate(signs)), dealt)
+        row = row_function(unravel(residuals, devices.replicate(signs)), dealt)
 
         def write(factor: Array, chunk: Chunk) -> Array:
             rows = devices.split(jax.vmap(row)(chunk.indices), 1)
@@ -168,7 +173,7 @@ def draw(
     factor = devices.split(jnp.zeros((rank, plan.unknowns), dtype_of(unknowns)), 1)
     indices = jnp.arange(passes, dtype=jnp.int32)
     factor, bucket_of = jax.lax.scan(add_pass, factor, (indices, signs, turns))
-    return RowSketch(factor, unknowns, signs, bucket_of, plan.kind())
+    return RowSketch(factor, unknowns, signs, bucket_of, report.kind)
 
 
 @eqx.filter_jit
@@ -186,23 +191,26 @@ def diagonal_by_rows(
     plan: Plan, unknowns: Structure, metric: lx.AbstractLinearOperator | None = None
 ) -> Float[Array, " n"]:
     """The diagonal of JᵀWJ: the sum over the rows of J, each times that of WJ."""
-    residuals, place = (
-        plan.program.input_structure(),
-        place_in_group(plan.point_of[:-1]),
-    )
-    dealt = Rounds(plan, plan.points).fixed
+    residuals, buckets = plan.program.input_structure(), plan.points
+    # A loop of several groups holds a row for every bucket.
+    if not all(loop.is_one_group(buckets) for loop in plan.loops()):
+        buckets = min(buckets, USUAL_RANK)
+    rounds, row_function = Rounds(plan, buckets), row_functions(plan, buckets)
+    place = place_in_group(plan.point_of[:-1])
+    pass_of = rounds.round_of[:-1] * plan.largest_point + place
 
     def add_pass(index: Array, total: Float[Array, " n"]) -> Float[Array, " n"]:
         # With one residual of one point in each bucket, the rows are those of J.
-        chosen = (jnp.asarray(place, index.dtype) == index).astype(dtype_of(residuals))
+        chosen = jnp.asarray(pass_of, index.dtype) == index
+        chosen = chosen.astype(dtype_of(residuals))
         sides = [chosen] if metric is None else [chosen, flat_mv(metric)(chosen)]
-        sides = [row_function(plan, unravel(residuals, x), dealt) for x in sides]
+        sides = [row_function(unravel(residuals, x), rounds.fixed) for x in sides]
 
         def add(total: Array, chunk: Chunk) -> Array:
             rows = [jax.vmap(row)(chunk.indices) for row in sides]
             return total + jnp.sum(rows[0] * rows[-1], 0, where=chunk.new[:, None])
 
-        return over_chunks(add, total, plan.points, chunk_size(plan, plan.points))
+        return over_chunks(add, total, buckets, chunk_size(plan, buckets))
 
     zero = jnp.zeros(plan.unknowns, dtype_of(unknowns))
-    return jax.lax.fori_loop(0, plan.largest_point, add_pass, zero)
+    return jax.lax.fori_loop(0, rounds.count * plan.largest_point, add_pass, zero)

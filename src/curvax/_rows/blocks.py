@@ -7,8 +7,8 @@ from jaxtyping import PyTree
 
 from .._trees import Structure, size_of
 from .labels import Labels, Points
-from .program import record
-from .rules import gives_zero, propagate
+from .recording import record
+from .rules import propagate
 
 
 class _Blocks(Points):
@@ -23,7 +23,7 @@ def find_blocks(mv: Callable[[PyTree], PyTree], structure: Structure) -> Labels:
 
     No entry links two blocks. Rows that the rules cannot follow form one block.
     """
-    program = record(mv, structure, gives_zero)
+    program = record(mv, structure)
     blocks, rows = _Blocks(size_of(structure)), program.input_labels()
     labels = dict(rows)
     for op in program.operations:
@@ -33,7 +33,7 @@ def find_blocks(mv: Callable[[PyTree], PyTree], structure: Structure) -> Labels:
     for own, image in zip(rows.values(), program.outputs, strict=True):
         if image in labels:
             blocks.unite(own, labels[image])
-        elif image.constant is None:
+        elif image.varies:
             lost.append(own.ravel())
     # By symmetry, what links a lost row to one that was followed has been seen.
     if lost:

@@ -3,15 +3,15 @@
 import bisect
 
 from .._workarounds import chunk_entries
-from .plan import Plan
+from .plan import CHUNK_ENTRIES, MAX_PASSES, Plan
 
 LEAST_RANK = 8
 # Training starts on a folded copy of Y, with between this many rows and twice that.
 _FEW_ROWS = 256
-# Numbers that a CPU holds for a chunk of buckets, and for a block of Y's columns.
-CHUNK_ENTRIES, BLOCK_ENTRIES = 2**22, 2**21
-# A sketch may cost this many reverse passes, or this much work if that is more.
-_MAX_PASSES, _FREE_WORK = 256, 10**9
+# Numbers that a CPU holds for a block of Y's columns.
+BLOCK_ENTRIES = 2**21
+# A sketch may cost `MAX_PASSES` reverse passes, or this much work if that is more.
+_FREE_WORK = 10**9
 
 
 def chunk_size(plan: Plan, buckets: int) -> int:
@@ -31,10 +31,11 @@ def nested_ranks(top: int) -> tuple[int, ...]:
 
 def sketch_entries(plan: Plan, rank: int, devices: int = 1) -> int:
     """The numbers that each device holds to draw a sketch and factor its kernel."""
-    passes = plan.passes(rank)
+    plan, passes = plan.for_rank(rank), plan.passes(rank)
     buckets, rows = rank // passes, rank * plan.unknowns // devices
     chunk = chunk_size(plan, buckets) * plan.bucket_entries(buckets)
-    drawing = plan.shared_entries() // devices + chunk + 3 * passes * plan.residuals
+    drawing = plan.shared_entries(buckets) // devices + chunk
+    drawing += 3 * passes * plan.residuals
     factoring = 2 * min(rows, chunk_entries(BLOCK_ENTRIES)) + 8 * rank**2
     factoring += sum(nested_ranks(rank)[:-1]) * plan.unknowns // devices
     # Evening out the devices' shares of Y copies them.
@@ -46,11 +47,11 @@ def affordable_rank(plan: Plan, max_rank: int, entries: int, devices: int = 1) -
 
     It is no less than the least useful rank, which may not fit.
     """
-    work = max(_MAX_PASSES * plan.pass_work(), _FREE_WORK)
+    work = max(MAX_PASSES * plan.pass_work(), _FREE_WORK)
     wanted = min(max_rank, 4 * min(plan.unknowns, plan.residuals) + LEAST_RANK)
     # A row that is cheaper than its share of YYᵀ is never the larger cost.
     if 2 * plan.bucket_work() > wanted * plan.unknowns:
-        wanted = min(wanted, max(_MAX_PASSES // 2, work // plan.bucket_work()))
+        wanted = min(wanted, max(MAX_PASSES // 2, work // plan.bucket_work()))
     # The fold is smaller at a power of two, so such a rank may fit where less does not.
     if sketch_entries(plan, wanted, devices) <= entries:
         return wanted

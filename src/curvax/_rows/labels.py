@@ -12,6 +12,14 @@ from numpy.typing import NDArray
 
 Labels = NDArray[np.intp]
 
+# The places along a batch that one point may always fill.
+SHORT_CHAIN = 16
+
+
+def longest_chain(places: int) -> int:
+    """How many of a batch's places one point may fill."""
+    return max(SHORT_CHAIN, places // 4)
+
 
 def _longest_axis(labels: Labels) -> int | None:
     """The longest axis along which the labels vary."""
@@ -24,6 +32,7 @@ class Points:
     def __init__(self, residuals: int):
         self.nothing = residuals  # The label of an entry that is always zero.
         self.root: Labels = np.arange(residuals + 1)
+        self.unions = 0  # It rises whenever points are joined.
 
     def axis(self, labels: Labels) -> int | None:
         """The axis of the batch, along which residuals are never made to meet."""
@@ -34,6 +43,7 @@ class Points:
         live = (a != b) & (a != self.nothing) & (b != self.nothing)
         a, b = a[live], b[live]
         while np.any((a := self.root[a]) != (b := self.root[b])):
+            self.unions += 1
             np.minimum.at(self.root, np.maximum(a, b), np.minimum(a, b))
             while np.any((higher := self.root[self.root]) != self.root):
                 self.root = higher

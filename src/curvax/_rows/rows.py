@@ -1,151 +1,156 @@
-"""Run a plan: the shared operations once, then the rest for each bucket."""
+"""The row of a bucket: what the plan gives it, and what the plan's tails add."""
 
-import math
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._trees import ravel
-from .dealing import Deal
-from .plan import Plan
-from .program import Operation, Value
-from .rules import Contraction, other_axes
+from .._chunks import Chunk, over_chunks
+from .._trees import dtype_of, ravel, unravel
+from .._workarounds import dot, unfolded
+from .cost import chunk_size
+from .dealing import Deal, members, name_of, place_in_group
+from .labels import Labels
+from .plan import Cut, Placed, Plan
+from .program import Operation, Value, total_size
+from .running import Held, Share, merged, run_groups, run_repeated, run_shared
+from .sums import Operand
 
 
-class _Outer(NamedTuple):
-    """leftᵀ·right, not yet multiplied, so that a sum of these costs one product."""
+def _basis(cut: Cut) -> Float[Array, "rows n"]:
+    """The result of the tail for each of the cut's entries."""
+    inputs = cut.tail.input_structure()
 
-    left: Float[Array, "batch inner rows"]
-    right: Float[Array, "batch inner columns"]
-    # These two are those of the user's product, which this is a part of.
-    precision: Any
-    preferred_element_type: Any
+    def row(index: Int[Array, ""]) -> Float[Array, " n"]:
+        unit = jax.nn.one_hot(index, cut.rows, dtype=dtype_of(inputs))
+        return ravel(cut.tail(unravel(inputs, unit)))
 
-    def multiplied(self) -> Float[Array, "batch rows columns"]:
-        return jax.lax.dot_general(
-            self.left,
-            self.right,
-            (((1,), (1,)), ((0,), (0,))),
-            self.precision,
-            self.preferred_element_type,
+    def write(basis: Array, chunk: Chunk) -> Array:
+        return chunk.into(basis, jax.vmap(row)(chunk.indices).astype(basis.dtype))
+
+    outputs = cut.tail.outputs
+    basis = jnp.zeros((cut.rows, total_size(outputs)), dtype_of(outputs))
+    return over_chunks(write, basis, cut.rows, cut.chunk_size())
+
+
+def _targets(value: Value, scatter: Operation | None) -> Int[Array, " entries"]:
+    """Where each entry of `value` lands in the flattened result, or −1 for nowhere."""
+    if scatter is None:
+        return jnp.arange(value.size, dtype=jnp.int32)
+    out, params = scatter.outputs[0], scatter.params
+    indices = [x.read({}) for x in scatter.inputs[1:] if x is not value]
+
+    def place(entries: Array) -> Array:
+        zeros = jnp.zeros(out.shape, jnp.int32)
+        if scatter.name == "dynamic_update_slice":
+            return scatter(zeros, entries, *indices)[0]
+        clips = params["mode"] is jax.lax.GatherScatterMode.CLIP
+        numbers, mode = params["dimension_numbers"], "clip" if clips else "drop"
+        return jax.lax.scatter_add(zeros, indices[0], entries, numbers, mode=mode)
+
+    places = jnp.arange(1, out.size + 1, dtype=jnp.int32).reshape(out.shape)
+    entries = jax.ShapeDtypeStruct(value.shape, jnp.int32)
+    return jax.linear_transpose(place, entries)(places)[0].ravel() - 1
+
+
+def _placed_rows(placed: Placed) -> Callable[[Array, Array], Float[Array, " n"]]:
+    """The function from some placed entries and their values to what they add.
+
+    Pass p runs the tail on residual p of every point, and so holds their rows.
+    """
+    tail, inputs = placed.tail, placed.tail.program.input_structure()
+    passes, pass_of = tail.largest_point, place_in_group(tail.point_of[:-1])
+
+    def run_pass(index: Int[Array, ""]) -> tuple[Held, Held]:
+        chosen = (jnp.asarray(pass_of, index.dtype) == index).astype(dtype_of(inputs))
+        arrays = dict(zip(tail.program.inputs, unravel(inputs, chosen), strict=True))
+        return run_shared(tail, arrays), Held((x, arrays[x]) for x in tail.masked())
+
+    held, whole = jax.vmap(run_pass)(jnp.arange(passes, dtype=jnp.int32))
+    held, sizes = merged(held), [x.size for x in tail.program.inputs]
+    starts = np.cumsum([0, *sizes[:-1]]).tolist()
+    targets = (_targets(*source) for source in placed.sources)
+    pairs = zip(targets, starts, strict=True)
+    targets = jnp.concatenate([jnp.where(x < 0, -1, x + start) for x, start in pairs])
+    where = np.stack([pass_of, tail.point_of[:-1]], axis=1).astype(np.int32)
+    # An entry that lands nowhere takes the label of zeros, which is in no sum.
+    where = np.vstack([where, np.array([0, tail.residuals], np.int32)])
+    where = jnp.asarray(where)[unfolded(targets)]
+
+    def add(entries: Int[Array, " width"], weights: Float[Array, " width"]) -> Array:
+        index, point = where[entries].T
+        point = jnp.where(entries < 0, tail.residuals, point)
+
+        def places(labels: Labels) -> tuple[Array, Array]:
+            points = np.where(labels == tail.residuals, -1, tail.point_of[labels])
+            found = jnp.asarray(members(points, tail.residuals + 1))[point]
+            found = jnp.where(found < 0, -1, found + len(labels) * index[:, None])
+            return found.ravel(), jnp.repeat(weights, found.shape[1])
+
+        def masked(value: Value) -> Array:
+            shares = jnp.zeros((passes, tail.residuals + 1), weights.dtype)
+            shares = shares.at[index, point].add(weights).at[:, -1].set(0)
+            shares = shares[:, tail.point_of[tail.labels[value]]].astype(value.dtype)
+            return jnp.sum(shares * whole[value], axis=0)
+
+        read = run_repeated(tail, held, Share(places, masked), tail.sums())
+        return ravel([*map(read, tail.outputs)])
+
+    return add
+
+
+Row = Callable[[Int[Array, ""]], Float[Array, " n"]]
+
+
+def row_functions(plan: Plan, buckets: int) -> Callable[[list[Array], Deal], Row]:
+    """From signs and a deal to the function that gives Jᵀ times a bucket's signs.
+
+    What depends on neither is computed here, once.
+    """
+    bases = [_basis(cut) if cut.has_basis else None for cut in plan.cuts]
+    adders, most = [*map(_placed_rows, plan.placed)], chunk_size(plan, buckets)
+
+    def with_signs(signs: list[Array], deal: Deal) -> Row:
+        # Behind the barrier, XLA's slow constant folder leaves the gathers alone.
+        bucket_of, tables = jax.lax.optimization_barrier(deal)
+        arrays = dict(zip(plan.program.inputs, signs, strict=True))
+        groups = functools.partial(
+            run_groups, tables=tables, buckets=buckets, chunk_size=most
         )
-
-    def signature(self) -> tuple:
-        """What two of these must share to be added as one product."""
-        sides = ((len(x), x.shape[2], x.dtype) for x in (self.left, self.right))
-        return *sides, self.precision, self.preferred_element_type
-
-
-class _Operand:
-    """Held as a matrix, since XLA would copy it whole to gather from more axes."""
-
-    def __init__(self, array: Float[Array, "points ..."]):
-        self._matrix, self._shape = array.reshape(len(array), -1), array.shape[1:]
-
-    def take(self, places: Int[Array, " width"]) -> Float[Array, "width ..."]:
-        rows = self._matrix.at[places]
-        rows = rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return rows.reshape(len(places), *self._shape)
-
-
-def _by_point(op: Operation, sum_: Contraction, arrays: list[Array]) -> list[Array]:
-    """The operands of a contraction, with the point axis first."""
-    if op.name == "reduce_sum":
-        rest = tuple(axis for axis in op.params["axes"] if axis != sum_.axis)
-        place = sum_.axis - sum(axis < sum_.axis for axis in rest)
-        return [jnp.moveaxis(jnp.sum(arrays[0], rest), place, 0)]
-    contracted, batch = op.params["dimension_numbers"]
-    pair = list(contracted[sum_.operand]).index(sum_.axis)
-    arranged = []
-    for i, array in enumerate(arrays):
-        inner = list(contracted[i])
-        free = other_axes(op, i, *inner, *batch[i])
-        groups = [[inner.pop(pair)], list(batch[i]), inner, free]
-        shape = [math.prod(array.shape[axis] for axis in group) for group in groups]
-        array = array.transpose([axis for group in groups for axis in group])
-        arranged.append(array.reshape(shape))
-    return arranged
-
-
-def _contract(
-    op: Operation, operands: list[_Operand], places: Int[Array, " width"]
-) -> Array | _Outer:
-    taken = [operand.take(places) for operand in operands]
-    if len(taken) == 1:
-        return jnp.sum(taken[0], axis=0)
-    left, right = (
-        jnp.moveaxis(x, 0, 1).reshape(x.shape[1], -1, x.shape[3]) for x in taken
-    )
-    settings = op.params["precision"], op.params["preferred_element_type"]
-    return _Outer(left, right, *settings)
-
-
-def _combine(op: Operation, inputs: list) -> _Outer | None:
-    """The result of `op` on unmultiplied products, if that can stay unmultiplied."""
-    if not all(isinstance(x, _Outer) for x in inputs):
-        return None
-    first = inputs[0]
-    if op.name == "add_any" and len({x.signature() for x in inputs}) == 1:
-        return first._replace(
-            left=jnp.concatenate([x.left for x in inputs], axis=1),
-            right=jnp.concatenate([x.right for x in inputs], axis=1),
-        )
-    left, right, precision, _ = first
-    swaps = op.name == "transpose" and tuple(op.params["permutation"]) == (1, 0)
-    if swaps and (len(left), left.shape[2], right.shape[2]) == (1, *op.inputs[0].shape):
-        # A precision is one algorithm, or a setting for each side.
-        precision = precision[::-1] if isinstance(precision, tuple) else precision
-        return first._replace(left=right, right=left, precision=precision)
-    return None
-
-
-def row_function(
-    plan: Plan, signs: list[Array], deal: Deal
-) -> Callable[[Int[Array, ""]], Float[Array, " n"]]:
-    """The function from a bucket to Jᵀ times the signs in that bucket."""
-    shared = dict(zip(plan.program.inputs, signs, strict=True))
-
-    def read_shared(value: Value) -> Array:
-        return shared[value] if value.constant is None else jnp.asarray(value.constant)
-
-    for op in plan.shared:
-        shared.update(zip(op.outputs, op(*map(read_shared, op.inputs)), strict=True))
-    summed = {
-        op.outputs[0]: [
-            *map(_Operand, _by_point(op, sum_, [*map(read_shared, op.inputs)]))
+        held = run_shared(plan, arrays, groups)
+        summed = [
+            x.scan.outputs[0] for x in plan.loops() if not x.is_one_group(buckets)
         ]
-        for op, sum_ in plan.repeated
-        if sum_ is not None
-    }
-    # Behind the barrier, XLA's slow constant folder leaves the gathers alone.
-    bucket_of, tables = jax.lax.optimization_barrier(deal)
+        entries = [
+            Operand.of(ravel([arrays[x] for x, _ in placed.sources]))
+            for placed in plan.placed
+        ]
 
-    def row(bucket: Int[Array, ""]) -> Float[Array, " n"]:
-        own: dict[Value, Array | _Outer] = {}
-        places = {name: table[bucket] for name, table in tables.items()}
+        def row(bucket: Int[Array, ""]) -> Float[Array, " n"]:
+            mine = {name: x[bucket] for name, x in tables.items() if x.ndim == 2}
 
-        def read(value: Value) -> Array:
-            if value.constant is not None:
-                return value.constant
-            if value in shared:
-                mine = bucket_of[plan.labels[value]] == bucket
-                return jnp.where(mine, shared[value], jnp.zeros((), value.dtype))
-            if isinstance(x := own[value], _Outer):
-                x = own[value] = x.multiplied().reshape(value.shape)
-            return x
+            def masked(value: Value) -> Array:
+                keep = bucket_of[plan.labels[value]] == bucket
+                return jnp.where(keep, arrays[value], jnp.zeros((), value.dtype))
 
-        for op, contraction in plan.repeated:
-            if contraction is not None:
-                mine = places[contraction.labels.tobytes()]
-                outputs = [_contract(op, summed[op.outputs[0]], mine)]
-            elif outer := _combine(op, [own.get(value) for value in op.inputs]):
-                outputs = [outer]
-            else:
-                outputs = op(*map(read, op.inputs))
-            own.update(zip(op.outputs, outputs, strict=True))
-        return ravel([read(value) for value in plan.program.outputs])
+            share = Share(lambda labels: (mine[name_of(labels)], None), masked)
+            totals = {key: [x[bucket] for x in held[key]] for key in summed}
+            read = run_repeated(plan, held, share, plan.sums(), totals)
+            total = ravel([*map(read, plan.outputs)])
+            for cut, basis in zip(plan.cuts, bases, strict=True):
+                found = [*map(read, cut.values)]
+                if basis is None:
+                    total += ravel(cut.tail(found))
+                else:
+                    total += dot(ravel(found).astype(basis.dtype), basis)
+            for placed, add, values in zip(plan.placed, adders, entries, strict=True):
+                places = mine[name_of(placed.labels)]
+                total += add(places, values.take(places))
+            return total
 
-    return row
+        return row
+
+    return with_signs

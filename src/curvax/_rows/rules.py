@@ -121,6 +121,48 @@ def _scatter_axes(op: Operation, operand: int) -> dict[int, int]:
     return {b: a for a, b in whole.items()}
 
 
+def _pooling(points: Points, op: Operation, known: Known) -> Outcome:
+    """Windows mix the pixels of an image, even along a side longer than the batch."""
+    pads = op.params["padding"]
+    names = "window_dimensions", "window_strides", "base_dilation"
+    steps = zip(*(op.params.get(name, [1] * len(pads)) for name in names), strict=True)
+    mixed = [a for a, each in enumerate(steps) if any(pads[a]) or set(each) != {1}]
+    return [points.collapse(known[0], mixed)]
+
+
+def summed_axes(conv: Operation) -> tuple[int, int]:
+    """The axis of each input along which a convolution is a plain sum."""
+    signals, weights, _ = conv.params["dimension_numbers"]
+    return signals[1], weights[1]
+
+
+def _convolution(points: Points, op: Operation, known: Known) -> Outcome:
+    """A reverse pass has the cotangent as the signals, or else as the weights.
+
+    The first goes on to the layer before. The second sums over the batch, and gives
+    the gradient of the layer's own weights.
+    """
+    ((operand, labels),) = known.items()
+    signals, _, out = op.params["dimension_numbers"]
+    batch = summed_axes(op)[1] if operand else signals[0]
+    shape = [1] * labels.ndim
+    if labels.size == 1:
+        return [labels]
+    groups = op.params["feature_group_count" if operand else "batch_group_count"]
+    if labels.shape[batch] == 1 or groups > 1:
+        return None
+    labels = points.collapse(labels, other_axes(op, operand, batch)).ravel()
+    if operand and points.axis(labels) is not None:
+        return Contraction(operand, batch, labels)
+    shape[out[0]] = len(labels)
+    return None if operand else [labels.reshape(shape)]
+
+
+def _each(_: Points, op: Operation, known: Known) -> Outcome:
+    """The rule for an operation that returns each of its inputs."""
+    return [*known.values()] if len(known) == len(op.outputs) else None
+
+
 def _reshape(_: Points, op: Operation, known: Known) -> Outcome:
     labels, old, new = known[0], op.inputs[0].shape, op.outputs[0].shape
     if op.params["dimensions"] is not None:
@@ -208,6 +250,14 @@ LIGHT: dict[str, Callable[[Points, Operation, Known], Outcome]] = {
     "copy": _entrywise,
     "name": _entrywise,
     "pvary": _entrywise,
+    "sharding_constraint": _entrywise,
+    "layout_constraint": _entrywise,
+    "device_put": _each,
+    "optimization_barrier": _each,
+    "real": _entrywise,
+    "imag": _entrywise,
+    "conj": _entrywise,
+    "complex": _entrywise,
     "mul": _entrywise,
     "div": _entrywise,
     "broadcast_in_dim": _by_axes(
@@ -236,6 +286,12 @@ RULES = LIGHT | {
     "cumsum": _by_axes(
         lambda op, _: {a: a for a in other_axes(op, 0, op.params["axis"])}
     ),
+    "fft": _by_axes(
+        lambda op, _: _in_order(other_axes(op, 0)[: -len(op.params["fft_lengths"])])
+    ),
+    "conv_general_dilated": _convolution,
+    "reduce_window_sum": _pooling,
+    "select_and_scatter_add": _pooling,
     "dynamic_slice": _by_axes(_whole_axes),
     "dynamic_update_slice": _by_axes(_whole_axes),
     "gather": _by_axes(_gather_axes),
@@ -243,8 +299,11 @@ RULES = LIGHT | {
     "scatter-add": _by_axes(_scatter_axes),
 }
 
+SUMS = {"add", "add_any"}
+# These put one input, whose position this is, at places that are known at run time.
+PLACINGS = {"scatter-add": 2, "dynamic_update_slice": 1}
 # These are linear in either input, given the other.
-_PRODUCTS = {"mul", "dot_general"}
+_PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 # Any other operation with a rule moves or adds up its *terms*. They are all of its
 # inputs, but for the divisors, conditions and indices that are left out here.
 _TERMS = {
@@ -253,6 +312,7 @@ _TERMS = {
     "dynamic_slice": slice(1),
     "dynamic_update_slice": slice(2),
     "gather": slice(1),
+    "select_and_scatter_add": slice(1),
     "scatter": slice(None, None, 2),
     "scatter-add": slice(None, None, 2),
 }
@@ -264,7 +324,7 @@ def _terms(op: Operation) -> range:
 
 def gives_zero(op: Operation) -> bool:
     """Whether `op` is sure to return zeros when its varying inputs are zeros."""
-    zero = [x.is_zero or x.constant is None for x in op.inputs]
+    zero = [x.is_zero or x.varies for x in op.inputs]
     if op.name in _PRODUCTS:
         return any(zero)
     fills = op.params.get("mode") is jax.lax.GatherScatterMode.FILL_OR_DROP
@@ -273,13 +333,18 @@ def gives_zero(op: Operation) -> bool:
     return op.name in RULES and all(zero[i] for i in _terms(op))
 
 
+def is_affine(op: Operation) -> bool:
+    """Whether an operation that has a rule is affine in its varying inputs."""
+    varying = op.varying()
+    return len(varying) == 1 if op.name in _PRODUCTS else {*varying} <= {*_terms(op)}
+
+
 def propagate(points: Points, op: Operation, labels: dict[Value, Labels]) -> Outcome:
     """Apply the rule of `op`, if it is affine in inputs that all have `labels`."""
     varying = op.varying()
-    affine = len(varying) == 1 if op.name in _PRODUCTS else {*varying} <= {*_terms(op)}
     if not (
         op.name in RULES
-        and affine
+        and is_affine(op)
         and all(x in labels for x in varying.values())
         and all(x.size for x in op.inputs + op.outputs)
     ):

@@ -121,3 +121,40 @@ def test_laplaces_equation(model, laplacian):
         return sketch.factor @ v, sketch.apply(image)
 
     assert relative_error(*sketched_product_both_ways(params)) < 1e-12
+
+
+def test_chunks_a_constraint_a_mean_and_a_gather_train_with_a_batched_sketch():
+    params, apply = plain()
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "points")
+    x, index = grid(*BOX, 25), np.arange(0, 625, 7)
+    target = jax.vmap(exact)(x)
+
+    def residuals(params, x):
+        u = jax.lax.map(lambda x: apply(params, x), x, batch_size=32)
+        u = jax.lax.with_sharding_constraint(u, jax.NamedSharding(mesh, jax.P()))
+        centred = u - u.mean() - (target - target.mean())
+        return centred, u[index] - target[index], u.mean() - target.mean()
+
+    solver = cx.HFNGD(policy=cx.SketchPolicy(160))
+    fit = optx.least_squares(residuals, solver, params, x, max_steps=40, throw=False)
+    assert fit.stats["sketch"] == cx.SKETCH.batched
+    assert np.abs(jax.vmap(apply, (None, 0))(fit.value, x) - target).max() < 1e-4
+
+
+def test_a_step_on_chunks_holds_a_fraction_of_their_linearisation():
+    params = networks.init_mlp(KEY, [2, 32, 32, 1])
+    points, budget = jax.ShapeDtypeStruct((200_000, 2), float), 2**27
+
+    def residuals(params, x):
+        def laplacian(x):
+            return networks.forward_laplacian(params, x)[2]
+
+        return jax.lax.map(laplacian, x, batch_size=500)
+
+    def solve(y, x):
+        solver = cx.HFNGD(policy=cx.SketchPolicy(128), memory=budget)
+        return optx.least_squares(residuals, solver, y, x, throw=False).value
+
+    held = jax.jit(solve).lower(params, points).compile().memory_analysis()
+    # The values, gradients and Laplacians of the layers alone are three times that.
+    assert held.temp_size_in_bytes < budget

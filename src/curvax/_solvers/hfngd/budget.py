@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ..._checks import check_fits
-from ..._operators.jacobian import Linear
+from ..._operators.jacobian import Linear, bytes_of
 from ..._trees import dtype_of, size_of, structure_of
 from .footprint import working_bytes
 
@@ -28,8 +28,8 @@ class Budget(NamedTuple):
         product = (
             (linear.pull, outputs) if linear.reverse_only else (linear.push, inputs)
         )
-        stored = sum(x.size * x.dtype.itemsize for x in linear.stored)
-        working = stored + working_bytes(fn, inputs) + working_bytes(*product)
+        working = bytes_of(linear.stored) + working_bytes(fn, inputs)
+        working += working_bytes(*product)
         per_product = working // dtype_of(inputs).itemsize // devices
         vectors = _UNKNOWN_VECTORS * size_of(inputs)
         vectors += _RESIDUAL_VECTORS * size_of(outputs)
