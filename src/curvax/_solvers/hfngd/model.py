@@ -48,7 +48,7 @@ class Model(eqx.Module):
         self, fn: Callable, y: PyTree[Array], args: Any, start: Unknowns, memory: int
     ):
         self._fn = eqx.Partial(lambda fn, args, y: fn(y, args), fn, args)
-        linear = linearise(self._fn, y)
+        linear = linearise(self._fn, y, memory)
         self._aux, self._two_way = linear.aux, linear.is_two_way()
         self._devices = devices = Devices((linear.value, args, y))
         self._budget = Budget.of(self._fn, linear, devices.count, memory)
