@@ -1,14 +1,22 @@
-"""Problems that a network can fit on its points, and get wrong between them."""
+"""Problems that a network can fit on its points, and get wrong between them.
 
+`python -m benchmarks.pitfalls` trains each from five seeds, with default settings.
+"""
+
+import argparse
+import functools
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
+import curvax as cx
 from examples.networks import forward_laplacian, mlp
 from examples.problem import Problem, grid, mean_square_scaled, relative_error
+
+from .tables import Table
 
 # The boundary of the L-shaped domain, in steps of length one.
 OUTLINE = (0, 1, 1, 0, -1, -1, -1, 0, 0), (0, 0, 1, 1, 1, 0, -1, -1, 0)
@@ -19,7 +27,7 @@ class Pitfall(NamedTuple):
     """A problem, and the arguments of `train` that keep a network honest on it."""
 
     problem: Problem
-    training: dict[str, Callable | Any]
+    training: dict[str, Any]
 
 
 def glorot_uniform(key, sizes):
@@ -64,15 +72,22 @@ def corner_solution(points):
     return jnp.hypot(x, y) ** (2 / 3) * jnp.sin(2 * angle / 3)
 
 
-def laplace(params, inside):
+def laplace(params, inside, power):
     along = jnp.arange(180.0) * 8 / 180
     sides = (jnp.interp(along, jnp.arange(9.0), jnp.array(x, float)) for x in OUTLINE)
     edge = jnp.stack([*sides], 1)
     *_, laplacian = jax.vmap(forward_laplacian, (None, 0))(params, inside)
+    weights = jnp.linalg.norm(inside, axis=1, keepdims=True) ** power
     return {
-        "equation": mean_square_scaled(laplacian),
+        "equation": mean_square_scaled(weights * laplacian),
         "boundary": mean_square_scaled(field(params, edge) - corner_solution(edge)),
     }
+
+
+@functools.cache
+def weighted_laplace(power):
+    """One function for every seed, so that they share a compilation."""
+    return functools.partial(laplace, power=power)
 
 
 @jax.jit(static_argnums=1)
@@ -83,8 +98,11 @@ def in_the_l(key, count=600):
     return corner + jax.random.uniform(point_key, (count, 2))
 
 
-def l_shape(key):
-    """Δu = 0 around a re-entrant corner, at which the gradient of u is infinite."""
+def l_shape(key, power=0):
+    """Δu = 0 around a re-entrant corner, at which the gradient of u is infinite.
+
+    The equation is weighted by this `power` of the distance from the corner.
+    """
 
     def error(params):
         test = in_the_l(jax.random.key(0), 10_000)
@@ -92,7 +110,7 @@ def l_shape(key):
 
     network_key, point_key, key = jax.random.split(key, 3)
     params = glorot_uniform(network_key, [2, 20, 20, 1])
-    problem = Problem(laplace, params, in_the_l(point_key), error)
+    problem = Problem(weighted_laplace(power), params, in_the_l(point_key), error)
     return Pitfall(problem, {"resample": in_the_l, "key": key})
 
 
@@ -117,3 +135,52 @@ def noisy(key):
     params = glorot_uniform(network_key, [2, 32, 32, 1])
     problem = Problem(misfit, params, (points[:300], values[:300]), error)
     return Pitfall(problem, {"validation": (points[300:], values[300:])})
+
+
+@jax.jit(static_argnums=0)
+def by_adam(residuals, params, args, validation):
+    """The iterate of least validation loss in 4,000 steps of Adam."""
+    adam = optax.adam(3e-3)
+
+    def loss(params, data):
+        return jnp.mean(residuals(params, data) ** 2)
+
+    def step(carry, _):
+        params, state, best = carry
+        updates, state = adam.update(jax.grad(loss)(params, args), state)
+        params = optax.apply_updates(params, updates)
+        now = params, loss(params, validation)
+        return (params, state, optax.tree.where(now[1] < best[1], now, best)), None
+
+    start = params, adam.init(params), (params, loss(params, validation))
+    return jax.lax.scan(step, start, length=4000)[0][2][0]
+
+
+PITFALLS = {
+    "logistic": logistic,
+    "l-shape": l_shape,
+    "weighted-l-shape": functools.partial(l_shape, power=1),
+    "noisy": noisy,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--problems", nargs="+", choices=PITFALLS, default=[*PITFALLS])
+    parser.add_argument("--seeds", type=int, default=5, help="how many")
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    header = "problem", "seed", "error", "Adam's", "steps", "ending"
+    table = Table("pitfalls", *header)
+    for name, seed in itertools.product(options.problems, range(options.seeds)):
+        (residuals, *start, error), training = PITFALLS[name](jax.random.key(seed))
+        run = cx.train(residuals, cx.HFNGD(), *start, **training, progress=False)
+        adams = "–"
+        if "validation" in training:
+            adams = f"{error(by_adam(residuals, *start, **training)):.2e}"
+        ending = len(run.history["step"]), run.message.partition(":")[0]
+        table.add(name, seed, f"{error(run.value):.2e}", adams, *ending)
+
+
+if __name__ == "__main__":
+    main()

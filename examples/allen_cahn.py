@@ -50,6 +50,11 @@ def solution(params, t, x):
     return jax.vmap(lambda t: jax.vmap(u, (None, None, 0))(params, t, x))(t)
 
 
+def sample(key, points):
+    times, places = jax.random.uniform(key, (2, points))
+    return times, 2 * places - 1, midpoints(-1, 1, 500)
+
+
 def problem(key, width=32, depth=3, points=4096):
     layer_key, point_key, *encoder_keys = jax.random.split(key, 4)
     params = {
@@ -61,9 +66,11 @@ def problem(key, width=32, depth=3, points=4096):
     def error(params):
         return relative_error(solution(params, t, x), given)
 
-    times, places = jax.random.uniform(point_key, (2, points))
-    args = times, 2 * places - 1, midpoints(-1, 1, 500)
-    return Problem(residuals, params, args, error)
+    return Problem(residuals, params, sample(point_key, points), error)
+
+
+def redraw(args, key):
+    return sample(key, len(args[0]))
 
 
 def draw(params, path):
@@ -72,4 +79,4 @@ def draw(params, path):
 
 
 if __name__ == "__main__":
-    main("allen_cahn", problem, PAPER, draw)
+    main("allen_cahn", problem, PAPER, draw, redraw)

@@ -1,6 +1,7 @@
 """The command line that the PDE examples share."""
 
 import argparse
+import functools
 
 import jax
 
@@ -16,18 +17,23 @@ def parser_for(name):
     return parser
 
 
-def main(name, problem, paper_size, draw, **training):
+def main(name, problem, paper_size, draw, redraw, **training):
+    """`redraw(args, key)` gives fresh points of the same shapes as `args`."""
     parser = parser_for(name)
     parser.add_argument("--paper", action="store_true", help="use the paper's size")
     options = parser.parse_args()
     size = paper_size if options.paper else {}
-    return train_and_draw(name, problem, size, draw, options, **training)
+    return train_and_draw(name, problem, size, draw, options, redraw=redraw, **training)
 
 
-def train_and_draw(name, problem, size, draw, options, measure=L2, **training):
+def train_and_draw(
+    name, problem, size, draw, options, measure=L2, redraw=None, **training
+):
     """Train, print the error, save `name`.png and return the parameters."""
     jax.config.update("jax_enable_x64", True)
     residuals, params, args, error = problem(jax.random.key(0), **size)
+    if redraw is not None:
+        training["resample"] = functools.partial(jax.jit(redraw), args)
     run = cx.train(
         residuals,
         cx.HFNGD(),

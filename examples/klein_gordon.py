@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from .command import main
 from .networks import forward_laplacian, init_mlp
 from .pictures import solution_and_error
-from .problem import Problem, mean_square_scaled, midpoints, relative_error
+from .problem import Problem, jittered, mean_square_scaled, midpoints, relative_error
 
 AXES = (0.0, 1.0), (-5.0, 5.0), (-5.0, 5.0)  # t, x, y
 PAPER = {"widths": (128,) * 4, "points": (64, 64, 64)}
@@ -71,6 +71,10 @@ def problem(key, widths=(32, 32, 8), points=(16, 64, 64)):
     return Problem(residuals, params, axes, error)
 
 
+def redraw(axes, key):
+    return [*map(jittered, jax.random.split(key, 3), axes)]
+
+
 def draw(params, path):
     t, x = jnp.array([1.0]), jnp.linspace(-5, 5, 200)
     u, given = solution(params, t, x, x)[0], exact(t, x, x)[0]
@@ -78,4 +82,4 @@ def draw(params, path):
 
 
 if __name__ == "__main__":
-    main("klein_gordon", problem, PAPER, draw)
+    main("klein_gordon", problem, PAPER, draw, redraw)

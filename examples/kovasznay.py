@@ -5,7 +5,14 @@ import jax.numpy as jnp
 
 from .command import main
 from .networks import forward_laplacian, init_mlp, mlp
-from .problem import Problem, grid, mean_square_scaled, perimeter, relative_error
+from .problem import (
+    Problem,
+    grid,
+    mean_square_scaled,
+    perimeter,
+    relative_error,
+    scattered,
+)
 
 REYNOLDS = 40.0
 BOX = (-0.5, -0.5), (1.0, 1.5)
@@ -51,6 +58,11 @@ def problem(key, width=50, derivatives=forward_laplacian):
     return Problem(residuals, init_mlp(key, [2, *[width] * 4, 3]), args, error)
 
 
+def redraw(args, key):
+    interior, *boundary = args
+    return scattered(key, *BOX, len(interior)), *boundary
+
+
 def draw(params, path):
     """Save a picture of the flow and of its error."""
     from matplotlib.colors import LogNorm
@@ -74,4 +86,4 @@ def draw(params, path):
 
 
 if __name__ == "__main__":
-    main("kovasznay", problem, PAPER, draw)
+    main("kovasznay", problem, PAPER, draw, redraw)

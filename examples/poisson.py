@@ -47,6 +47,10 @@ def problem(key, hidden=(64,)):
     return Problem(residuals, params, sample(train_key), error)
 
 
+def redraw(args, key):
+    return sample(key)
+
+
 def draw(params, path):
     x = jnp.linspace(0, 1, 100)
     plane = jnp.stack(jnp.meshgrid(x, x, indexing="ij"), axis=-1).reshape(-1, 2)
@@ -56,4 +60,4 @@ def draw(params, path):
 
 
 if __name__ == "__main__":
-    main("poisson", problem, PAPER, draw, resample=sample, resample_every=250)
+    main("poisson", problem, PAPER, draw, redraw)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 
@@ -31,6 +32,18 @@ def grid(lower, upper, count):
     """`count` × `count` points on a rectangle, as rows."""
     axes = (jnp.linspace(a, b, count) for a, b in zip(lower, upper, strict=True))
     return jnp.stack(jnp.meshgrid(*axes), axis=-1).reshape(-1, 2)
+
+
+def scattered(key, lower, upper, count):
+    """`count` uniformly random points of a box, as rows."""
+    lower, upper = jnp.array([[lower], [upper]], dtype=float)
+    return lower + (upper - lower) * jax.random.uniform(key, (count, lower.size))
+
+
+def jittered(key, axis):
+    """An evenly spaced axis, with each inner point moved at random within its cell."""
+    shifts = jax.random.uniform(key, (len(axis) - 2,), minval=-0.5, maxval=0.5)
+    return axis.at[1:-1].add(shifts * (axis[1] - axis[0]))
 
 
 def perimeter(lower, upper, count):

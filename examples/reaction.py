@@ -21,6 +21,13 @@ def equation(u, point):
     return u(point) ** 3 - jnp.trace(jax.hessian(u)(point))
 
 
+def sample(key):
+    interior = jax.random.uniform(key, (2000, 2), minval=-1, maxval=1)
+    source = jax.vmap(lambda point: equation(exact, point))(interior)
+    boundary = perimeter(*BOX, 80)
+    return interior, source, boundary, jax.vmap(exact)(boundary)
+
+
 def problem(key):
     model_key, point_key = jax.random.split(key)
     model = eqx.nn.MLP(2, "scalar", 40, 3, jnp.tanh, key=model_key)
@@ -40,15 +47,12 @@ def problem(key):
         u, test = eqx.combine(params, static), grid(*BOX, 98)
         return relative_error(jax.vmap(u)(test), jax.vmap(exact)(test))
 
-    interior = jax.random.uniform(point_key, (2000, 2), minval=-1, maxval=1)
-    source = jax.vmap(lambda point: equation(exact, point))(interior)
-    boundary = perimeter(*BOX, 80)
-    args = interior, source, boundary, jax.vmap(exact)(boundary)
-    return Problem(residuals, params, args, error)
+    return Problem(residuals, params, sample(point_key), error)
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     residuals, params, args, error = problem(jax.random.key(0))
-    solution = optx.least_squares(residuals, cx.HFNGD(verbose=True), params, args)
+    solver = cx.Resampled(cx.HFNGD(verbose=True), sample)
+    solution = optx.least_squares(residuals, solver, params, args, max_steps=2000)
     print(f"relative L2 error: {error(solution.value):.1e}")

@@ -14,10 +14,12 @@ from .pictures import solution_and_error
 from .problem import (
     Problem,
     grid,
+    jittered,
     mean_square_scaled,
     midpoints,
     perimeter,
     relative_error,
+    scattered,
 )
 
 REYNOLDS = 50.0, 250.0
@@ -65,18 +67,29 @@ def error_at(params, reynolds):
     )
 
 
+def data(reynolds, interior):
+    velocity, boundary = (
+        on_grid(exact_velocity, reynolds, interior),
+        perimeter(*BOX, 100),
+    )
+    return reynolds, interior, velocity, boundary, on_grid(exact, reynolds, boundary)
+
+
 def problem(key, branch=(16, 16, 16), trunk=(40, 40, 40, 16), flows=32, side=41):
     branch_key, trunk_key = jax.random.split(key)
     params = {
         "branch": init_mlp(branch_key, [1, *branch]),
         "trunk": init_mlp(trunk_key, [2, *trunk]),
     }
-    reynolds = jnp.geomspace(*REYNOLDS, flows)
-    interior, boundary = grid(*BOX, side), perimeter(*BOX, 100)
-    velocity = on_grid(exact_velocity, reynolds, interior)
-    args = reynolds, interior, velocity, boundary, on_grid(exact, reynolds, boundary)
+    args = data(jnp.geomspace(*REYNOLDS, flows), grid(*BOX, side))
     unseen = midpoints(*REYNOLDS, 20)
     return Problem(residuals, params, args, lambda params: error_at(params, unseen))
+
+
+def redraw(args, key):
+    (reynolds, interior, *_), (flow_key, point_key) = args, jax.random.split(key)
+    reynolds = jnp.exp(jittered(flow_key, jnp.log(reynolds)))
+    return data(reynolds, scattered(point_key, *BOX, len(interior)))
 
 
 def draw(params, path):
@@ -93,5 +106,5 @@ def error_at_500(params):
 
 
 if __name__ == "__main__":
-    trained = main("vorticity", problem, PAPER, draw)
+    trained = main("vorticity", problem, PAPER, draw, redraw)
     print(f"Relative L2 error at Re = 500: {error_at_500(trained):.1e}")

@@ -60,6 +60,14 @@ def test_a_problem_has_the_papers_size_and_a_picture(example, count, tmp_path):
     assert imread(tmp_path / "a.png").std() > 0.1
 
 
+@pytest.mark.parametrize(
+    "example", [kovasznay, klein_gordon, poisson, allen_cahn, vorticity]
+)
+def test_fresh_points_have_the_shapes_of_the_first(example):
+    args = jax.eval_shape(lambda: example.problem(KEY, **example.PAPER).args)
+    assert jax.eval_shape(example.redraw, args, KEY) == args
+
+
 def test_klein_gordon_is_solved_by_its_exact_solution(monkeypatch):
     def cosine(rate, axis):
         value, slope = jnp.cos(rate * axis), -rate * jnp.sin(rate * axis)
@@ -106,7 +114,9 @@ def test_the_command_trains_a_network_on_a_grid(monkeypatch, tmp_path, capsys):
         return run.history["metric"][-1] < 1.9e-5
 
     problem, draw = klein_gordon.problem, klein_gordon.draw
-    trained = command.main("picture", problem, {}, draw, callback=reached)
+    trained = command.main(
+        "picture", problem, {}, draw, klein_gordon.redraw, callback=reached
+    )
     assert problem(KEY).error(trained) < 1.9e-5
     assert "Relative L2 error" in capsys.readouterr().out
     assert {path.name for path in tmp_path.iterdir()} == {"picture.png", "run.zip"}

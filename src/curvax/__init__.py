@@ -54,6 +54,7 @@ from ._solvers.hfngd.controls.base import AbstractStepControl as AbstractStepCon
 from ._solvers.hfngd.controls.base import Step as Step
 from ._solvers.hfngd.controls.bold import BoldControl as BoldControl
 from ._solvers.hfngd.controls.cautious import CautiousControl as CautiousControl
+from ._solvers.hfngd.controls.gradual import GradualControl as GradualControl
 from ._solvers.hfngd.controls.line_search import LineSearchControl as LineSearchControl
 from ._solvers.hfngd.curvature import AbstractCurvature as AbstractCurvature
 from ._solvers.hfngd.curvature import AbstractDampedSystem as AbstractDampedSystem

@@ -50,10 +50,11 @@ def test_fresh_points_keep_a_network_from_jumping_between_them():
 
 def test_validation_keeps_a_network_from_fitting_noise():
     (*problem, error), training = pitfalls.noisy(jax.random.key(0))
-    run = cx.train(problem[0], cx.HFNGD(), *problem[1:], **training, progress=False)
+    run = cx.train(problem[0], cx.HFNGD(), *problem[1:], **training, patience=25)
     assert run.result == optx.RESULTS.successful and "Stopped early" in run.message
     assert run.validation_loss == min(run.history["validation"])
-    assert run.history["loss"][-1] < run.loss / 10 and error(run.value) < 0.2
+    assert run.history["loss"][-1] < run.loss / 1.2
+    assert error(run.value) < error(pitfalls.by_adam(*problem, **training)) < 0.15
 
 
 def test_each_step_has_its_own_draw_and_the_least_unseen_loss_wins():

@@ -1,5 +1,6 @@
 """Check the training loop's inputs, and give them the types that one step keeps."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from jaxtyping import Array, PyTree
 
 from .._checks import check_count
 from .._devices import default_memory, placed_like
-from .._solvers.hfngd.solver import HFNGD
+from .._solvers.hfngd.controls.gradual import GradualControl
+from .._solvers.hfngd.solver import _MAX_FIT, HFNGD
+from .._trees import size_of
 from .archive import PathLike
 from .stepping import Solver, Stepper
 from .team import Team
@@ -61,6 +64,16 @@ def with_budget(solver: Solver, data: PyTree) -> Solver:
     budgets = Team(data).gather(*divmod(default_memory(data), 2**30)).tolist()
     memory = min(high * 2**30 + low for high, low in budgets)
     return eqx.tree_at(lambda x: x.memory, solver, memory, is_leaf=lambda x: x is None)
+
+
+def for_noisy_data(solver: Solver, y: PyTree[Array]) -> Solver:
+    """`solver`, but with gradual steps where it would take bold ones by default.
+
+    A bold step fits some of the noise long before it has fitted all of the signal.
+    """
+    if not isinstance(solver, HFNGD) or solver.control or size_of(y) <= _MAX_FIT:
+        return solver
+    return dataclasses.replace(solver, control=GradualControl())
 
 
 def check_validation(

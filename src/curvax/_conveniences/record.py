@@ -15,8 +15,8 @@ from .stepping import Position, half_square
 
 # One loss is *far above* another at this ratio, which is ten in the residuals.
 _FAR = 100
-# A loss has fallen *little* while it is above this share of the first.
-_LITTLE = 0.1
+# A loss has fallen *little* until the residuals have halved.
+_LITTLE = 0.25
 # A *gain* lowers the loss by the first share, or a negligible loss by the second.
 _GAIN, _LATE_GAIN = 1e-3, 0.2
 # The steps to wait for a gain. A network can take hundreds to leave a plateau, but a
@@ -51,7 +51,7 @@ class OUTCOME(eqx.Enumeration):
     )
     stalled = (
         "Stalled: the loss on unseen points has stopped falling, and is still above a "
-        "tenth of the first. Unless that is the noise in the data or the start was "
+        "quarter of the first. Unless that is the noise in the data or the start was "
         "already trained, raise `patience`, rescale the problem or try another start."
     )
 

@@ -54,9 +54,8 @@ class Stepper(eqx.Module):
         minimises = isinstance(self.solver, optx.AbstractMinimiser)
         return self._loss if minimises else self._residual
 
-    @eqx.filter_jit
     def terms(self, y: PyTree[Array], args: PyTree) -> PyTree[Array]:
-        return real_arrays(self._residual(y, args)[0], "fn(y, args)")
+        return _terms(self.fn, self.has_aux, y, args)
 
     def residual(self, y: PyTree[Array], args: PyTree) -> Float[Array, " m"]:
         return _flattened(self.terms(y, args))
@@ -124,6 +123,14 @@ class Stepper(eqx.Module):
         result = codes.where(finite, result, codes.nonfinite)
         done |= result != codes.successful
         return _settled(Position(y, state, best, least, done, result), args), stats
+
+
+@eqx.filter_jit
+def _terms(
+    fn: Callable, has_aux: bool, y: PyTree[Array], args: PyTree
+) -> PyTree[Array]:
+    """Apart from the solver, so that all runs of one problem share its compilation."""
+    return real_arrays(fn(y, args)[0] if has_aux else fn(y, args), "fn(y, args)")
 
 
 def _settled(position: Position, args: PyTree) -> Position:

@@ -29,6 +29,7 @@ from .inputs import (
     beside,
     check_settings,
     check_validation,
+    for_noisy_data,
     laid_out,
     not_finite,
     with_budget,
@@ -95,7 +96,8 @@ def train(
     - `resample_every`: the most steps on one draw. The default is 1 for `HFNGD` and
         `OptaxMinimiser`. Others start afresh on each draw, so it is 10 for a
         least-squares solver and 100 for a minimiser.
-    - `validation`: the unseen points, as `args` of any size.
+    - `validation`: the unseen points, as `args` of any size. Without `resample`,
+        the default control of `HFNGD` for a network is then `GradualControl()`.
     - `patience`: the steps to wait for the loss on unseen points to fall by 0.1%, or by
         20% once it is negligible, at eps^⅔ of the first. The default is 250, or 20 if
         it is negligible or if fixed points are overfitted, and ten times that for a
@@ -108,8 +110,10 @@ def train(
     began = time.perf_counter()
     check_settings(solver, max_steps, seconds, checkpoint, checkpoint_seconds)
     y0 = beside(args, real_arrays(y0, "y0"))
-    budgeted = with_budget(solver, (fn, y0, args))
-    stepper = Stepper(fn, budgeted, options or {}, has_aux)
+    settled = with_budget(solver, (fn, y0, args))
+    if validation is not None and resample is None:
+        settled = for_noisy_data(settled, y0)
+    stepper = Stepper(fn, settled, options or {}, has_aux)
     args = args if resample is None else as_arrays(args)
     judge = _judge(stepper, y0, args, resample, resample_every, validation, patience)
     record = judge and judge.start(y0, y0, args)
