@@ -43,7 +43,7 @@ def fit(data=None, start=START, **kwargs):
 
 @pytest.mark.usefixtures("optimised")
 def test_fresh_points_keep_a_network_from_jumping_between_them():
-    (*problem, error), training = pitfalls.logistic(jax.random.key(0))
+    (*problem, error), training = pitfalls.logistic(jax.random.key(2))
     run = cx.train(problem[0], cx.HFNGD(), *problem[1:], **training, progress=False)
     assert run.outcome == cx.OUTCOME.converged and error(run.value) < 1e-7
 

@@ -13,6 +13,8 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray, PyTree
 from tqdm.auto import tqdm
 
 from .._checks import real_arrays
+from .._heap import shared_heap
+from .._solvers.hfngd.solver import HFNGD
 from .archive import PathLike
 from .checkpoints import Store, settings_of
 from .history import (
@@ -154,7 +156,7 @@ def train(
         now = run
         if judge and resample is not None and run.record and run.record.wants_points:
             now = redrawn(judge, resample)
-        position, stats = stepper.advance(now.position, now.args)
+        position, stats = call(lambda: stepper.advance(now.position, now.args))
         now = now._replace(position=position, steps=now.steps + 1)
         stats |= {"loss": position.loss, "step": now.steps}
         if named:
@@ -167,7 +169,9 @@ def train(
         row["seconds"] = earlier + time.perf_counter() - began
         return now, row if metric is None else row | metrics(metric(now.best))
 
-    with store.held() if store else contextlib.nullcontext(lambda: False) as terminated:
+    held = store.held() if store else contextlib.nullcontext(lambda: False)
+    memory = settled.memory if isinstance(settled, HFNGD) else None
+    with held as terminated, shared_heap(run, memory) as call:
         if store and any(team.any(team.leads and store.path.exists())):
             run, history = store.load(run, last_draw)
         earlier = history.get("seconds", [0.0])[-1]
