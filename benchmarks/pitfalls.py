@@ -53,7 +53,7 @@ def times(key):
     return jax.random.uniform(key, (350, 1), maxval=5)
 
 
-def logistic(key):
+def logistic(key, hidden=(20, 20, 20)):
     """u′ = u(1 − u/1000) from u(0) = 1. A network can jump to u = 0 between points."""
 
     def error(params):
@@ -61,7 +61,7 @@ def logistic(key):
         return relative_error(field(params, t[:, None]), 1000 / (1 + 999 * jnp.exp(-t)))
 
     network_key, point_key, key = jax.random.split(key, 3)
-    params = glorot_uniform(network_key, [1, 20, 20, 20, 1])
+    params = glorot_uniform(network_key, [1, *hidden, 1])
     problem = Problem(growth, params, times(point_key), error)
     return Pitfall(problem, {"resample": times, "key": key})
 

@@ -54,7 +54,8 @@ def test_validation_keeps_a_network_from_fitting_noise():
     assert run.result == optx.RESULTS.successful and "Stopped early" in run.message
     assert run.validation_loss == min(run.history["validation"])
     assert run.history["loss"][-1] < run.loss / 1.2
-    assert error(run.value) < error(pitfalls.by_adam(*problem, **training)) < 0.15
+    with jax.numpy_dtype_promotion("standard"):
+        assert error(run.value) < error(pitfalls.by_adam(*problem, **training)) < 0.15
 
 
 def test_each_step_has_its_own_draw_and_the_least_unseen_loss_wins():
