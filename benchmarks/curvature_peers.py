@@ -13,7 +13,13 @@ from jax.flatten_util import ravel_pytree
 from .optax_peers import STEPS_AT_ONCE, loss_of
 
 # Importing these changes JAX's settings, so only a process that runs one does.
-PACKAGES = {"SSBroyden": "ssbroyden_optimistix", "randngd": "randngd"}
+PACKAGES = {
+    "SSBroyden": "ssbroyden_optimistix",
+    "randngd": "randngd",
+    "SOAP": "jno.optimizers",
+    "DSGNAR": "benchmarks.scimba_peers",
+    "ANaGRAM": "benchmarks.scimba_peers",
+}
 
 
 def _stepped(solver, objective, params, args, at_once=1):
@@ -64,6 +70,17 @@ def ssbroyden(*problem):
 
     solver = ssbroyden_optimistix.SSBroyden(rtol=0, atol=0)
     return _minimised(solver, *problem, STEPS_AT_ONCE)
+
+
+def scimba(*problem, **settings):
+    from .scimba_peers import iterates
+
+    return iterates(*problem, **settings)
+
+
+# A batch must divide the number of points, which the default of 1,024 does not.
+dsgnar = functools.partial(scimba, optimizer="DSGNAR", batch_size=1000)
+anagram = functools.partial(scimba, optimizer="ANaGRAM")
 
 
 def _point_terms(residuals, args):
@@ -140,4 +157,16 @@ SOLVERS = {
     "randngd-Nystrom": functools.partial(randngd, "nystrom"),
     "randngd-RPCholesky": functools.partial(randngd, "cholesky"),
     "dense-GN": dense_gauss_newton,
+    "DSGNAR": dsgnar,
+    # Its authors' examples start the equation at weights from 1e-2 to 1e-6.
+    "DSGNAR-weighted": functools.partial(dsgnar, interior_weight=1e-4),
+    "ANaGRAM": anagram,
+    # The default cutoff is absolute, and stalls on Helmholtz's equation.
+    "ANaGRAM-relative": functools.partial(
+        anagram,
+        relative_threshold=True,
+        svd_threshold=1e-4,
+        linesearch="armijo",
+        nb_max_steps=20,
+    ),
 }

@@ -1,11 +1,15 @@
 """optax's optimisers, as generators of iterates."""
 
 import functools
+import os
 
 import jax
 import optax
 
 STEPS_AT_ONCE = 10
+
+# Importing SOAP's package would otherwise keep compiled code from run to run.
+os.environ["JNO_COMPILE_CACHE"] = "0"
 
 
 def loss_of(residuals, args):
@@ -61,4 +65,34 @@ def sgd(*problem):
     return _first_order(optax.chain(clip, optax.sgd(5e-3, momentum=0.9)), *problem)
 
 
-SOLVERS = {"L-BFGS": lbfgs, "Adam": adam, "SGD": sgd}
+def _rate(peak):
+    """jaxpi's schedule at a tenth of its length, as a race has few steps."""
+    return optax.warmup_exponential_decay_schedule(0, peak, 200, 200, 0.9)
+
+
+def soap(settings, *problem):
+    """It needs `pip install jax-numerical-operators`, which holds JAX below 0.11."""
+    from jno.optimizers import soap
+
+    return _first_order(soap(**settings, qr_dtype=float), *problem)
+
+
+def muon(settings, *problem):
+    return _first_order(optax.contrib.muon(**settings), *problem)
+
+
+# The settings that go with the PINN library jaxpi, at ten times its rate.
+_SOAP = {"learning_rate": _rate(1e-2), "b1": 0.9, "b2": 0.999}
+_MUON = {"learning_rate": _rate(1e-2), "beta": 0.99, "adam_b1": 0.99}
+
+SOLVERS = {
+    "L-BFGS": lbfgs,
+    "Adam": adam,
+    "SGD": sgd,
+    "SOAP": functools.partial(soap, {}),
+    "SOAP-jaxpi": functools.partial(soap, _SOAP | {"precondition_frequency": 2}),
+    "Muon": functools.partial(muon, {"learning_rate": _rate(1e-2)}),
+    "Muon-jaxpi": functools.partial(
+        muon, _MUON | {"ns_coeffs": (2, -1.5, 0.5), "ns_steps": 10}
+    ),
+}
