@@ -73,7 +73,7 @@ class Deadline(AbstractValidationModule):
         return self, late, jnp.ones(()), ~late
 
 
-def run(name, seed, points, seconds, clock=time.perf_counter):
+def run(name, seed, points, seconds, clock):
     jax.config.update("jax_enable_x64", True)
     arguments, batches = OPTIMISERS[name]
     posed = problem(jax.random.key(seed), points=points, batches=batches)
@@ -100,11 +100,13 @@ def main():
     parser.add_argument("--points", type=int, default=10_000, help="in a batch")
     parser.add_argument("--seconds", type=float, default=120, help="for each run")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     header = "optimiser", "error", "steps", "first step, s", "last step, s"
     table = Table("jinns", *header)
     for name in options.solvers:
-        settings = options.seed, options.points, options.seconds
+        settings = options.seed, options.points, options.seconds, clock
         table.add(name, *in_own_process(run, name, *settings))
 
 

@@ -5,6 +5,7 @@ whether they went the same way. The table is written to `results/optax-step.md`.
 """
 
 import argparse
+import time
 import timeit
 
 import jax
@@ -21,7 +22,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--repeat", type=int, default=5)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     jax.config.update("jax_enable_x64", True)
     residuals, start, args, _ = PDES["burgers"].problem(jax.random.key(0))
     solver = cx.HFNGD()
@@ -49,7 +52,7 @@ def main():
     losses = [way() for way in ways.values()]
     # In turns, so that a change in the machine's speed falls on both.
     rounds = [
-        [timeit.timeit(way, number=1) for way in ways.values()]
+        [timeit.timeit(way, timer=clock, number=1) for way in ways.values()]
         for _ in range(options.repeat)
     ]
     least = [min(times) / options.steps for times in zip(*rounds, strict=True)]
