@@ -43,12 +43,24 @@ def main():
             params, state = step(params, state, args)
         return float(state.stats["loss"])
 
+    @jax.jit
+    def scanned(params, args):
+        first = params, optimiser.init(params)
+        (_, state), _ = jax.lax.scan(
+            lambda carry, _: (step(*carry, args), None), first, length=options.steps
+        )
+        return state.stats["loss"]
+
     def in_a_solve():
         settings = {"max_steps": options.steps, "throw": False}
         solution = optx.least_squares(residuals, solver, start, args, **settings)
         return float(solution.stats["loss"])
 
-    ways = {"`least_squares`": in_a_solve, "`as_optax`": in_a_loop}
+    ways = {
+        "`least_squares`": in_a_solve,
+        "`as_optax`, in `scan`": lambda: float(scanned(start, args)),
+        "`as_optax`, a call a step": in_a_loop,
+    }
     losses = [way() for way in ways.values()]
     # In turns, so that a change in the machine's speed falls on both.
     rounds = [
