@@ -41,9 +41,9 @@ def fit(data=None, start=START, **kwargs):
     return cx.train(terms, cx.HFNGD(), start, data, progress=False, **kwargs)
 
 
-@pytest.mark.usefixtures("optimised")
 def test_fresh_points_keep_a_network_from_jumping_between_them():
-    (*problem, error), training = pitfalls.logistic(jax.random.key(2))
+    """On fixed points it ends at u = 0. `benchmarks.pitfalls` has a larger network."""
+    (*problem, error), training = pitfalls.logistic(jax.random.key(0), (8, 8))
     run = cx.train(problem[0], cx.HFNGD(), *problem[1:], **training, progress=False)
     assert run.outcome == cx.OUTCOME.converged and error(run.value) < 1e-7
 
