@@ -70,7 +70,6 @@ def _iterated(iterates, residuals, params, args, watch):
 OURS = {
     "HFNGD": cx.HFNGD(),
     "HFNGD-long": cx.HFNGD(residual_rtol=0),
-    "HFNGD-refined": cx.HFNGD(policy=cx.SketchPolicy(refine=True)),
     "paper": cx.HFNGD.paper(1.0, residual_rtol=0),
     "UGNNG": cx.HFNGD.ugnng(1.0, residual_rtol=0),
     "DGNNG": cx.HFNGD.dgnng(1.0, residual_rtol=0),

@@ -99,6 +99,24 @@ class Devices:
             key = jnp.where(never, jax.random.fold_in(key, 0), key)
         return key
 
+    def map_columns(
+        self, fn: Callable[[Array, Array], Array], x: Array, rows: Float[Array, "k n"]
+    ) -> Float[Array, "k n"]:
+        """`fn(x, rows)`, which treats each column alone, without gathering them."""
+        if not self.mesh:
+            return fn(x, rows)
+        whole, columns = PartitionSpec(), PartitionSpec(None, self.mesh.axis_names)
+        apart = jax.shard_map(
+            fn,
+            mesh=self.mesh,
+            in_specs=(whole, columns),
+            out_specs=columns,
+            check_vma=False,
+        )
+        n = rows.shape[1]
+        padded = self.split(jnp.pad(rows, ((0, 0), (0, -n % self.count))), 1)
+        return self.split(apart(x, padded)[:, :n], 1)
+
     def sum_over_columns(
         self,
         fn: Callable[[Array, Array], Array],

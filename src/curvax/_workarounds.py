@@ -109,6 +109,12 @@ def solve_lower(lower: Float[Array, "n n"], b: Float[Array, "n ..."]) -> Array:
 
 
 @one_at_a_time
+def solve_rows(lower: Float[Array, "k k"], rows: Float[Array, "k n"]) -> Array:
+    """`solve_lower` from the other side, so that LAPACK needs no transposed copy."""
+    return jax.lax.linalg.triangular_solve(lower, rows.T, lower=True, transpose_a=True).T
+
+
+@one_at_a_time
 def solve_upper(upper: Float[Array, "n n"], b: Float[Array, "n ..."]) -> Array:
     return jsl.solve_triangular(upper, b)
 

@@ -54,7 +54,7 @@ def cgls(
     b: Residuals,
     unknowns: int,
     rtol: ArrayLike,
-    max_steps: int,
+    max_steps: ArrayLike,
     euclidean: bool,
 ) -> LeastSquaresStep:
     """The x of least ‖Jx − b‖² + μ‖x‖², by Hestenes and Stiefel's method.

@@ -17,6 +17,7 @@ from .._workarounds import (
     one_at_a_time,
     qr,
     solve_lower,
+    solve_rows,
     solve_upper,
 )
 
@@ -71,7 +72,7 @@ class Whitened(NamedTuple):
     reduction: Float[Array, "rank k"] | None  # Q, if Y has more rows than columns.
     lower: Square
     rows: Float[Array, "k n"]
-    metric: Square  # (LᵀL)⁻¹.
+    metric: Square  # The upper triangle of (LᵀL)⁻¹.
 
     def whiten(self, w: Float[Array, " rank"]) -> Float[Array, " k"]:
         """L⁻¹Qᵀw."""
@@ -118,7 +119,8 @@ def refined_kernel(rows: Rows, damping: Scalar) -> Kernel:
     shifts = jnp.diag(jnp.maximum(damping, least) + rounding)
     lower = _shifted_cholesky(gram, shifts, jnp.ones_like(least))[0].matrix
     whitener = solve_lower(lower, jnp.eye(len(y), dtype=y.dtype))
-    y, metric = solve_lower(lower, y), dot(whitener, whitener.T)
+    metric = Rows(whitener, jnp.ones_like(rounding)).gram()
+    y = Devices(y).map_columns(solve_rows, lower, y)
     return Kernel(Rows(y, ones).gram(), least, Whitened(reduction, lower, y, metric))
 
 

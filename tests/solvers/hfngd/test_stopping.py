@@ -317,7 +317,7 @@ def test_a_refined_sketch_solves_an_ill_conditioned_linear_fit(decades, optimise
     left, _, right = np.linalg.svd(rng.normal(size=(400, 60)), full_matrices=False)
     matrix, noise = left * np.logspace(0, -decades, 60) @ right, rng.normal(size=400)
     data = matrix @ rng.normal(size=60) + 0.01 * noise / np.linalg.norm(noise)
-    solver = cx.HFNGD(policy=cx.SketchPolicy(refine=True))
+    solver = cx.HFNGD(policy=cx.SketchPolicy())
     fit = solve(lambda y: matrix @ y - data, np.zeros(60), solver)
     least = np.sum((data - left @ (data @ left)) ** 2) / 2
     assert_allclose(fit.stats["loss"], least, rtol=10.0 ** (decades - 15))

@@ -71,7 +71,7 @@ class AbstractDampedSystem(eqx.Module):
         self,
         b: Residuals,
         rtol: ArrayLike = 0.1,
-        max_steps: int = 30,
+        max_steps: ArrayLike = 30,
         euclidean: bool = False,
     ) -> Direction:
         """Solve exactly, or by PCG until its residual has fallen by `rtol`.
@@ -198,7 +198,7 @@ class PreconditionedSystem(AbstractDampedSystem):
         self,
         b: Residuals,
         rtol: ArrayLike = 0.1,
-        max_steps: int = 30,
+        max_steps: ArrayLike = 30,
         euclidean: bool = False,
     ) -> Direction:
         scale = self.curvature.scale

@@ -41,6 +41,8 @@ _MAX_FIT = 32
 # Up to this (m + n)n², QR of J compiles sooner than a sketch by more than it loses in
 # its steps. A model with layers takes tens of steps, and any other fit a few.
 _MAX_DENSE_WORK, _MAX_DENSE_WORK_WITH_LAYERS = 10**8, 10**7
+# A rank that is held in reserve slows every step a little, which a fit can afford.
+_MAX_RANK_WITHOUT_LAYERS = 4096
 
 
 class HFNGD(optx.AbstractLeastSquaresSolver):
@@ -265,11 +267,14 @@ def _step_key(key: PRNGKeyArray | None, step: Array) -> PRNGKeyArray:
 def _default_policy(model: Model) -> Policy:
     m, n = len(model.residual), len(model.y)
     matrices = sum(x.ndim > 1 for x in jax.tree.leaves(model.operator.in_structure()))
-    most = _MAX_DENSE_WORK_WITH_LAYERS if matrices > 1 else _MAX_DENSE_WORK
+    layered = matrices > 1
+    most = _MAX_DENSE_WORK_WITH_LAYERS if layered else _MAX_DENSE_WORK
     small = n <= _MAX_FIT or (m + n) * n**2 <= most
     # With one mode of differentiation, J has to be formed in any case.
     dense = (small and dense_entries(m, n) <= model._budget.spare) or not model._two_way
-    return DensePolicy() if dense else SketchPolicy()
+    if dense:
+        return DensePolicy()
+    return SketchPolicy() if layered else SketchPolicy(_MAX_RANK_WITHOUT_LAYERS)
 
 
 def _report(state: HFNGDState) -> None:

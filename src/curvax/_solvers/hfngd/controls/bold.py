@@ -28,6 +28,11 @@ _STIFFER = np.array([1e3, 1e5, 1e7])
 # A step may change the unknowns by this multiple of their norm, unless it proves
 # linear. A longer one saturates a network's units, and they take long to recover.
 _LONGEST = 2.5
+# The residual counts as curved, or as linear, by the misfit of a step's prediction.
+_CURVED, _LINEAR = 1e-2, 1e-6
+_RELIEF_IF_LINEAR = 1000
+_ROOMY = 0.7  # Below this fill, two steps of PCG give most of a step's gain.
+_SLIGHT = 1e-3  # A predicted gain below this share of the loss.
 _JIGGLE = 0.01  # The relative change that breaks a symmetry between unknowns.
 
 
@@ -37,6 +42,7 @@ class _State(NamedTuple):
     sizes: Float[Array, " history"]  # The latest norms of the residual.
     equilibrated: Flag  # Whether the columns are scaled to equal norms.
     jiggles: Count
+    misfit: Scalar  # The relative error in the last exact step's predicted gain.
 
 
 class _Search(NamedTuple):
@@ -71,7 +77,8 @@ class BoldControl(AbstractStepControl):
 
     def init(self, y: Unknowns) -> _State:
         damping, no = jnp.asarray(_FIRST_DAMPING, y.dtype), jnp.array(False)
-        return _State(damping, no, jnp.zeros(_HISTORY, y.dtype), no, jnp.int32(0))
+        sizes, misfit = jnp.zeros(_HISTORY, y.dtype), jnp.ones_like(damping)
+        return _State(damping, no, sizes, no, jnp.int32(0), misfit)
 
     def renew(self, state: _State) -> _State:
         return state._replace(sizes=jnp.zeros_like(state.sizes))
@@ -85,7 +92,7 @@ class BoldControl(AbstractStepControl):
         return scale * reciprocal(norm(scale * columns))
 
     def _trial(
-        self, curvature: AbstractCurvature, damping: Scalar, exact: Flag
+        self, curvature: AbstractCurvature, damping: Scalar, state: _State
     ) -> Step:
         """A step with acceleration, and with corrections if it falls short.
 
@@ -93,9 +100,10 @@ class BoldControl(AbstractStepControl):
         which the old Jacobian holds.
         """
         model, system = curvature.model, curvature.damped(damping)
+        exact = state.exact
         direction = jax.lax.cond(
             exact,
-            lambda: system.solve(model.residual),
+            lambda: system.solve(model.residual, *_forcing(state.misfit, system.fill)),
             lambda: system.estimate(model.residual),
         )
         goal = 1 - jnp.where(exact, AIM * direction.gain, self.gain)
@@ -129,7 +137,7 @@ class BoldControl(AbstractStepControl):
         exact, size = state.exact, curvature.model.size
         worst = jnp.maximum(jnp.max(state.sizes) * reciprocal(size), 1) ** 2
         passes = jnp.where(exact, worst + curvature.noise, 1 - self.gain)
-        trial_at = jax.jit(lambda damping: self._trial(curvature, damping, exact))
+        trial_at = jax.jit(lambda damping: self._trial(curvature, damping, state))
 
         def attempt(search: _Search) -> _Search:
             trial, best = trial_at(search.damping), search.best
@@ -169,6 +177,7 @@ class BoldControl(AbstractStepControl):
             jnp.zeros_like(state.sizes),
             state.equilibrated & (step.direction.damping < 1),
             state.jiggles,
+            jnp.ones_like(state.misfit),
         )
 
     def restart(
@@ -187,25 +196,40 @@ class BoldControl(AbstractStepControl):
         return is_doubtful(verdict) & (state.jiggles < allowed), y, fresh
 
 
+def _forcing(misfit: Scalar, fill: Scalar) -> tuple[Scalar, Count]:
+    """PCG's tolerance and steps, by how well the model held (Eisenstat and Walker).
+
+    With a sketch that has rows to spare, each step leaves about √fill of the error.
+    """
+    rough = (misfit > _CURVED) & (fill > 0) & (fill < _ROOMY)
+    return jnp.clip(misfit / _CURVED, 0.01, 1) / 10, jnp.where(rough, 2, 30)
+
+
 def _after_exact(
     curvature: AbstractCurvature, state: _State, step: Step, raised: Scalar
 ) -> _State:
     direction, model = step.direction, curvature.model
     gain, damping = direction.gain, direction.damping
     eased = next_damping(damping, 1 - step.loss_ratio, gain, curvature.noise)
+    misfit = jnp.abs((1 - step.loss_ratio) * reciprocal(gain) - 1)
+    misfit = jnp.where(_LINEAR * gain > curvature.noise, misfit, state.misfit)
+    eased = jnp.where(misfit < _LINEAR, damping / _RELIEF_IF_LINEAR, eased)
+    # Near a minimum the stopping rule needs solves that converge.
+    near = jnp.where(direction.converged, jnp.fmin(misfit, _CURVED), _CURVED)
     # A sketched solve leaves 1/(1 − fill) times the loss that an exact one does.
     promising = step.accepted & (1 - gain < 0.9 * (1 - direction.fill))
     # When even the least damping gains little, it may be hiding unknowns whose units
     # are tiny. Full scaling shows them, until the damping swamps G.
-    hidden = (gain < curvature.noise) | ((gain < 1e-3) & (damping < direction.shift))
+    hidden = (gain < curvature.noise) | ((gain < _SLIGHT) & (damping < direction.shift))
     return _State(
         jnp.clip(
             jnp.where(step.accepted, eased, raised),
-            direction.shift / 1000,
+            direction.shift / _RELIEF_IF_LINEAR,
             model.eps**-2,
         ),
         ~promising,
         jnp.roll(state.sizes, 1).at[0].set(model.size),
         jnp.where(state.equilibrated, damping < 1, hidden),
         state.jiggles,
+        jnp.where(gain > _SLIGHT, misfit, near),
     )

@@ -128,7 +128,7 @@ class _DenseSystem(AbstractDampedSystem):
         self,
         b: Residuals,
         rtol: ArrayLike = 0.0,
-        max_steps: int = 0,
+        max_steps: ArrayLike = 0,
         euclidean: bool = False,
     ) -> Direction:
         dense, size = self.dense, norm(b)

@@ -13,40 +13,43 @@ from ...._operators.woodbury import (
     WoodburyInverseLinearOperator,
     WoodburyLinearOperator,
 )
-from ...._rows.cost import affordable_rank, nested_ranks, sketch_entries
 from ...._trees import column_norms, reciprocal
 from ...._workarounds import OneOf
 from ..controls.base import Step
 from ..curvature import AbstractCurvature, Direction, PreconditionedSystem
 from ..model import Count, Model, Residuals, Scalar, Unknowns
 from .base import SKETCH, AbstractPolicy, Approximation
+from .ladder import CHEAP_RANK, FULL, Ladder, tallest_ladder
 
-# The fills at which the rank doubles. A sketched step gains from the sketch's noise,
-# while a preconditioner wants rows to spare.
-_FULL_FOR_SKETCHED_STEPS, _FULL_FOR_PCG = 0.8, 0.5
+# A sketched step gains from the sketch's noise, while a preconditioner wants rows to
+# spare. So beyond this fill an exact step widens the sketch, if that is cheap or if
+# PCG has taken so many steps.
+_CROWDED, _MANY_CG_STEPS = 0.5, 10
+# At the least damping that rounding allows, a step that leaves more of the loss than
+# this calls for refinement.
+_SLOW = 0.5
 
 
 class _State(NamedTuple):
-    level: Count  # The index of the rank in use.
+    level: Count  # The index of the rung in use.
     least_shift: Scalar
 
 
 class SketchPolicy(AbstractPolicy):
     """Precondition with (YᵀY + μI)⁻¹ for a row sketch Y of the Jacobian.
 
-    The rank starts near 256 and doubles whenever the sketch fills up. A step costs
-    a few products, k²n operations and up to 1.75·`max_rank`·n numbers.
+    The rank k starts near 256 and doubles whenever the sketch fills up. A step costs
+    a few products and k²n operations. Once a damping of eps holds the steps back, the
+    factorisation is refined so that it does not square the condition number. That
+    costs three times as much, and 5.5·`max_rank`·n numbers in place of two.
 
     **Arguments:**
 
     - `max_rank`: the largest rank. The memory budget lowers it, and so does a
         residual whose batch is not found.
-    - `refine`: whether to factor the sketch without squaring its condition number. The
-        damping can then fall to eps², at 3k²n operations and twice the memory.
     """
 
-    max_rank: int = 1024
-    refine: bool = eqx.field(default=False, static=True)
+    max_rank: int = 2048
 
     def __check_init__(self) -> None:
         check_count(self.max_rank, "max_rank")
@@ -57,19 +60,17 @@ class SketchPolicy(AbstractPolicy):
     def approximate(self, model: Model, key: PRNGKeyArray) -> Approximation:
         """The sketch at the largest rank, and folded in half for each smaller one."""
         plan, devices = plan_of(model.operator.jacobian, None), model._devices
-        copies = 3 if self.refine else 1  # Y, scaled and then whitened.
-        spare = model._budget.spare // copies
-        top = affordable_rank(plan, self.max_rank, spare, devices.count)
-        needed = copies * sketch_entries(plan, top, devices.count)
-        model._budget.check(needed, "A step with the smallest sketch")
-        *lower, top = nested_ranks(top)
+        ladder = tallest_ladder(plan, self.max_rank, model._budget.spare, devices.count)
+        model._budget.check(ladder.entries, "A step with the smallest sketch")
+        *lower, top = sorted({rung.rank for rung in ladder.rungs})
         key = devices.after((model.size, model._aux), key)
         sketch = draw(plan, model.operator.in_structure(), top, key)
-        rows = [sketch.factor]
+        rows, fewest = {top: sketch.factor}, sketch.factor
         for rank in reversed(lower):
-            rows.insert(0, _folded(rows[0], rank))
-        columns = devices.gather(column_norms(rows[0]))
-        return Approximation(columns, getattr(SKETCH, sketch.kind), (sketch, rows))
+            rows[rank] = fewest = _folded(fewest, rank)
+        columns = devices.gather(column_norms(fewest))
+        kind = getattr(SKETCH, sketch.kind)
+        return Approximation(columns, kind, (sketch, rows, ladder))
 
     def factor(
         self,
@@ -79,29 +80,40 @@ class SketchPolicy(AbstractPolicy):
         state: _State,
         key: PRNGKeyArray,
     ) -> tuple[AbstractCurvature, _State, int]:
-        (sketch, rows), scale = approximation.data, model._devices.replicate(scale)
-        level = jnp.minimum(state.level, len(rows) - 1)
-        operators = tuple(
-            WoodburyLinearOperator(GramLinearOperator(y), 0, scale=scale) for y in rows
-        )
-        factored = OneOf(level, operators).map(lambda m: m.factor(refine=self.refine))
-        shared = model, approximation.columns, scale, len(rows[0]) << level
-        return (
-            _Sketched(*shared, sketch, factored, state.least_shift, self.refine),
-            state,
-            0,
-        )
+        sketch, rows, ladder = approximation.data
+        scale = model._devices.replicate(scale)
+        level = jnp.minimum(state.level, len(ladder.rungs) - 1)
+        options = tuple(_Option(rows[k], refined) for k, refined in ladder.rungs)
+        factored = OneOf(level, options).map(_Option.factored, scale)
+        rank = jnp.int32([rung.rank for rung in ladder.rungs])[level]
+        shared = model, approximation.columns, scale, rank
+        return _Sketched(*shared, sketch, factored, state.least_shift, ladder), state, 0
 
     def adapt(self, curvature: "_Sketched", state: _State, step: Step) -> _State:
-        direction = step.direction
-        sketched = direction.is_estimate & step.accepted
-        crowded = direction.fill > _FULL_FOR_PCG
-        full = jnp.where(sketched, direction.fill > _FULL_FOR_SKETCHED_STEPS, crowded)
-        grows = full & (state.level + 1 < len(curvature.factored.options))
-        # Far below the damping that the sketch can resolve, a smaller shift only
+        direction, level = step.direction, curvature.factored.index
+        ladder = curvature.ladder
+        wider, finer = jnp.int32([ladder.wider(), ladder.finer()])[:, level]
+        cheap = 2 * curvature.rank <= CHEAP_RANK
+        crowded = direction.fill > _CROWDED
+        exact = ~(direction.is_estimate & step.accepted)
+        strained = exact & crowded & (cheap | (direction.cg_steps >= _MANY_CG_STEPS))
+        floored = direction.shift > jnp.maximum(direction.damping, state.least_shift)
+        floored &= step.loss_ratio > _SLOW
+        higher = jnp.where(strained | (direction.fill > FULL), wider, level)
+        higher = jnp.maximum(higher, jnp.where(floored, finer, level))
+        # Far below the damping that the widest sketch can resolve, a smaller shift only
         # blows up the directions that it missed.
-        least_shift = jnp.where(crowded & ~grows, direction.felt_damping / 10, 0)
-        return _State(state.level + grows.astype(jnp.int32), least_shift)
+        unresolved = crowded & (wider == level) & (curvature.rank < len(curvature.scale))
+        return _State(higher, jnp.where(unresolved, direction.felt_damping / 10, 0))
+
+
+class _Option(eqx.Module):
+    rows: Float[Array, "k n"]
+    refined: bool = eqx.field(static=True)
+
+    def factored(self, scale: Unknowns) -> WoodburyLinearOperator:
+        operator = WoodburyLinearOperator(GramLinearOperator(self.rows), 0, scale=scale)
+        return operator.factor(refine=self.refined)
 
 
 def _folded(rows: Float[Array, "top ..."], rank: int) -> Float[Array, "k ..."]:
@@ -112,13 +124,9 @@ def _folded(rows: Float[Array, "top ..."], rank: int) -> Float[Array, "k ..."]:
 
 class _Sketched(AbstractCurvature):
     sketch: RowSketch
-    factored: OneOf  # A `WoodburyLinearOperator`, at the rank in use.
+    factored: OneOf  # A `WoodburyLinearOperator`, on the rung in use.
     resolved: Scalar
-    refined: bool = eqx.field(static=True)
-
-    @property
-    def floor(self) -> float:
-        return self.model.eps**2 if self.refined else super().floor
+    ladder: Ladder = eqx.field(static=True)
 
     def damped(self, damping: Scalar) -> PreconditionedSystem:
         shift = jnp.maximum(damping, self.resolved)
