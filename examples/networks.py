@@ -15,10 +15,10 @@ def init_mlp(key, sizes):
     ]
 
 
-def mlp(params, x):
+def mlp(params, x, activation=jnp.tanh):
     """The network at one point."""
     for weight, bias in params[:-1]:
-        x = jnp.tanh(x @ weight + bias)
+        x = activation(x @ weight + bias)
     weight, bias = params[-1]
     return x @ weight + bias
 

@@ -5,6 +5,7 @@ Each has `problem(key, hidden=..., points=...)`, `sample(key, points=...)` and
 """
 
 from . import cavity, elliptic, evolution
+from .tailored import TAILORED
 
 PDES = {
     "burgers": evolution.BURGERS,
@@ -17,3 +18,4 @@ PDES = {
     "cavity": cavity.CAVITY,
     "easy-poisson": elliptic.EASY_POISSON,
 }
+PDES |= {f"{name}-tailored": pde for name, pde in TAILORED.items()}

@@ -105,6 +105,19 @@ class ClosedForm(Reference):
         return a, b, on_grid(self.solution, a, b)
 
 
+class Network(NamedTuple):
+    """A multilayer perceptron of a point in [−1, 1]²."""
+
+    activation: Callable = jnp.tanh
+    features: Callable = lambda a, b: (a, b)
+
+    def init(self, key, hidden, outputs):
+        return init_mlp(key, [len(self.features(0.0, 0.0)), *hidden, outputs])
+
+    def __call__(self, params, a, b):
+        return mlp(params, jnp.stack(self.features(a, b)), self.activation)
+
+
 class PDE(NamedTuple):
     box: dict[str, tuple[float, float]]  # The range of each coordinate, by name.
     terms: list[Term]
@@ -112,6 +125,9 @@ class PDE(NamedTuple):
     hidden: tuple[int, ...]
     points: int
     outputs: int = 1
+    network: Network = Network()
+    weight: float = 1.0  # Of every condition on a side.
+    spread: Callable = lambda unit: unit  # Moves points about the unit square.
 
     def fields(self, params):
         """Each output of the network, as a function of the two coordinates."""
@@ -119,7 +135,7 @@ class PDE(NamedTuple):
         def network(*point):
             pairs = zip(point, self.box.values(), strict=True)
             scaled = [(2 * x - low - high) / (high - low) for x, (low, high) in pairs]
-            return mlp(params, jnp.stack(scaled))
+            return self.network(params, *scaled)
 
         return [lambda a, b, i=i: network(a, b)[i] for i in range(self.outputs)]
 
@@ -128,7 +144,8 @@ class PDE(NamedTuple):
 
         def mismatch(term, points, given):
             found = jax.vmap(lambda point: term.operator(*fields, *point))(points)
-            return mean_square_scaled(found - given)
+            weight = self.weight if term.sides else 1
+            return weight * mean_square_scaled(found - given)
 
         return [mismatch(x, *data) for x, data in zip(self.terms, args, strict=True)]
 
@@ -144,7 +161,7 @@ class PDE(NamedTuple):
                 unit = jnp.concatenate([side(*x, term.count) for x in term.sides])
             else:
                 unit = jax.random.uniform(key, (points or self.points, 2))
-            where = lower + (upper - lower) * unit
+            where = lower + (upper - lower) * self.spread(unit)
             return where, jax.vmap(term.given)(*where.T).astype(where.dtype)
 
         return [data(term) for term in self.terms]
@@ -155,7 +172,7 @@ class PDE(NamedTuple):
         error = self.judge.error(self.box)
         return Problem(
             lambda params, args: self.mismatches(self.fields(params), args),
-            init_mlp(network_key, [2, *(hidden or self.hidden), self.outputs]),
+            self.network.init(network_key, hidden or self.hidden, self.outputs),
             self.sample(point_key, points),
             lambda params: error(*self.fields(params)),
         )
