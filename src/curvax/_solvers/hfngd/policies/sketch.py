@@ -25,9 +25,6 @@ from .ladder import CHEAP_RANK, FULL, Ladder, tallest_ladder
 # spare. So beyond this fill an exact step widens the sketch, if that is cheap or if
 # PCG has taken so many steps.
 _CROWDED, _MANY_CG_STEPS = 0.5, 10
-# At the least damping that rounding allows, a step that leaves more of the loss than
-# this calls for refinement.
-_SLOW = 0.5
 
 
 class _State(NamedTuple):
@@ -98,7 +95,6 @@ class SketchPolicy(AbstractPolicy):
         exact = ~(direction.is_estimate & step.accepted)
         strained = exact & crowded & (cheap | (direction.cg_steps >= _MANY_CG_STEPS))
         floored = direction.shift > jnp.maximum(direction.damping, state.least_shift)
-        floored &= step.loss_ratio > _SLOW
         higher = jnp.where(strained | (direction.fill > FULL), wider, level)
         higher = jnp.maximum(higher, jnp.where(floored, finer, level))
         # Far below the damping that the widest sketch can resolve, a smaller shift only
