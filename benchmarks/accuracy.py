@@ -5,37 +5,27 @@ when it reaches `GOAL` itself.
 """
 
 import argparse
-import time
+import functools
 from statistics import median
 
-import jax
 import numpy as np
-import optimistix as optx
 from matplotlib.figure import Figure
 
 import curvax as cx
 
 from .measuring import in_own_process
-from .race import PEERS, PROBLEMS, least_error, race, time_to
+from .race import PEERS, PROBLEMS, least_error, one_call, race, time_to
 from .tables import RESULTS, Table, spread
 
 GOAL, LAST_GOAL = 1e-4, 1e-8
 RACED, OURS_ALONE = (1e-2, 1e-3, GOAL), (1e-6, LAST_GOAL)
 SECONDS = 120
-DEFAULT_PEERS = [name for name in PEERS if name != "SGD"]
-
-
-def one_call(problem, seed, steps):
-    """The seconds that `optimistix.least_squares` takes, and the error it leaves."""
-    jax.config.update("jax_enable_x64", True)
-    residuals, params, args, error = PROBLEMS[problem](jax.random.key(seed))
-    jax.block_until_ready((params, args))
-    began = time.perf_counter()
-    fit = optx.least_squares(
-        residuals, cx.HFNGD(), params, args, max_steps=steps, throw=False
-    )
-    jax.block_until_ready(fit.value)
-    return time.perf_counter() - began, float(error(fit.value))
+# The others need packages of their own, and are for the hard problems.
+DEFAULT_PEERS = [
+    name
+    for name in PEERS
+    if not name.startswith(("SGD", "SOAP", "Muon", "DSGNAR", "ANaGRAM"))
+]
 
 
 def times_to(runs, goals):
@@ -101,8 +91,12 @@ def main(arguments=None):
     for problem, solvers in runs.items():
         ours = solvers["HFNGD"]
         steps = [sum(x < time_to(run, GOAL) for x, *_ in run["curve"]) for run in ours]
-        calls = [in_own_process(one_call, problem, i, steps[i]) for i in seeds]
-        seconds, errors = zip(*calls, strict=True)
+        cut_off = functools.partial(one_call, problem, throw=False)
+        calls = [
+            in_own_process(functools.partial(cut_off, i, max_steps=steps[i]))
+            for i in seeds
+        ]
+        seconds, errors, _ = zip(*calls, strict=True)
         last = spread([run["curve"][-1][1] for run in ours], ".1e")
         call = spread(steps, ".0f"), spread(seconds), spread(errors, ".1e")
         table.add(problem, *times_to(ours, OURS_ALONE), last, *call)

@@ -3,9 +3,11 @@
 import functools
 import importlib
 import json
+import time
 
 import jax
 import numpy as np
+import optimistix as optx
 
 import curvax as cx
 from examples import (
@@ -44,10 +46,11 @@ PROBLEMS = {
     "wave": wave.problem,
     **{f"hard-{name}": pde.problem for name, pde in hard.PDES.items()},
 }
+SAMPLERS = {f"hard-{name}": pde.sample for name, pde in hard.PDES.items()}
 OTHER_ERRORS = {"vorticity": {"Re = 500": vorticity.error_at_500}}
 
 
-def _trained(solver, residuals, params, args, watch):
+def _trained(solver, residuals, params, args, watch, **training):
     def callback(run):
         return watch(run.value, run.history["num_cg_steps"][-1])
 
@@ -59,6 +62,7 @@ def _trained(solver, residuals, params, args, watch):
         max_steps=None,
         callback=callback,
         progress=False,
+        **training,
     )
 
 
@@ -69,6 +73,7 @@ def _iterated(iterates, residuals, params, args, watch):
 # The paper's cap for Kovasznay flow is 1. With `residual_rtol=0` no run stops early.
 OURS = {
     "HFNGD": cx.HFNGD(),
+    "HFNGD-fresh": cx.HFNGD(),  # On fresh points, for a problem in `SAMPLERS`.
     "HFNGD-long": cx.HFNGD(residual_rtol=0),
     "paper": cx.HFNGD.paper(1.0, residual_rtol=0),
     "UGNNG": cx.HFNGD.ugnng(1.0, residual_rtol=0),
@@ -113,9 +118,10 @@ def _run(problem, solver, seed, goal, send):
         clock.start()
         return curve[-1][1] <= goal
 
+    fresh = {"resample": jax.jit(SAMPLERS[problem])} if solver == "HFNGD-fresh" else {}
     measure(params, 0.0, 0)
     clock.start()
-    SOLVERS[solver](residuals, params, args, watch)
+    SOLVERS[solver](residuals, params, args, watch, **fresh)
 
 
 def race(problem, solver, seed, seconds, goal=0.0, resume=False):
@@ -136,6 +142,18 @@ def race(problem, solver, seed, seconds, goal=0.0, resume=False):
         RESULTS.mkdir(exist_ok=True)
         path.write_text(json.dumps(result | {"failure": worker.failure}))
     return json.loads(path.read_text())
+
+
+def one_call(problem, seed, x64=True, **settings):
+    """The seconds that `optimistix.least_squares` takes, its error and its steps."""
+    jax.config.update("jax_enable_x64", x64)
+    residuals, params, args, error = PROBLEMS[problem](jax.random.key(seed))
+    jax.block_until_ready((params, args))
+    began = time.perf_counter()
+    fit = optx.least_squares(residuals, cx.HFNGD(), params, args, **settings)
+    jax.block_until_ready(fit.value)
+    seconds = time.perf_counter() - began
+    return seconds, float(error(fit.value)), int(fit.stats["num_steps"])
 
 
 def time_to(result, goal):

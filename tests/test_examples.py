@@ -1,5 +1,6 @@
 """The examples and the code in the manual run, and do what they say."""
 
+import functools
 import re
 import sys
 from pathlib import Path
@@ -113,7 +114,8 @@ def test_the_command_trains_a_network_on_a_grid(monkeypatch, tmp_path, capsys):
     def reached(run):
         return run.history["metric"][-1] < 1.9e-5
 
-    problem, draw = klein_gordon.problem, klein_gordon.draw
+    problem = functools.partial(klein_gordon.problem, points=(8, 48, 48))
+    draw = klein_gordon.draw
     trained = command.main(
         "picture", problem, {}, draw, klein_gordon.redraw, callback=reached
     )

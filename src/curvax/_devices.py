@@ -102,20 +102,23 @@ class Devices:
     def map_columns(
         self, fn: Callable[[Array, Array], Array], x: Array, rows: Float[Array, "k n"]
     ) -> Float[Array, "k n"]:
-        """`fn(x, rows)`, which treats each column alone, without gathering them."""
+        """`fn(x, rows)`, which treats each column alone, without gathering them.
+
+        On a mesh, both arguments have a leading axis of devices.
+        """
         if not self.mesh:
             return fn(x, rows)
-        whole, columns = PartitionSpec(), PartitionSpec(None, self.mesh.axis_names)
-        apart = jax.shard_map(
-            fn,
-            mesh=self.mesh,
-            in_specs=(whole, columns),
-            out_specs=columns,
-            check_vma=False,
-        )
-        n = rows.shape[1]
-        padded = self.split(jnp.pad(rows, ((0, 0), (0, -n % self.count))), 1)
-        return self.split(apart(x, padded)[:, :n], 1)
+        parts = jnp.moveaxis(self._by_device(rows), 1, 0)
+        copies = jnp.broadcast_to(x, (self.count, *x.shape))
+        parts = self.split(fn(self.split(copies, 0), self.split(parts, 0)), 0)
+        joined = jnp.moveaxis(parts, 0, 1).reshape(len(rows), -1)
+        return self.split(joined[:, : rows.shape[1]], 1)
+
+    def _by_device(self, x: Float[Array, "*rows n"]) -> Float[Array, "*rows count _"]:
+        """The last axis, padded with zeros and divided among the devices."""
+        spare = -x.shape[-1] % self.count
+        x = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, spare)])
+        return self.split(x.reshape(*x.shape[:-1], self.count, -1), -2)
 
     def sum_over_columns(
         self,
@@ -126,10 +129,7 @@ class Devices:
         """The sum of `fn` over each device's columns, to which zeros add nothing."""
         if not self.mesh:
             return fn(rows, weights)
-        spare = -len(weights) % self.count
-        rows = jnp.pad(rows, ((0, 0), (0, spare))).reshape(len(rows), self.count, -1)
-        weights = jnp.pad(weights, (0, spare)).reshape(self.count, -1)
-        parts = jax.vmap(fn, (1, 0))(self.split(rows, 1), self.split(weights, 0))
+        parts = jax.vmap(fn, (1, 0))(self._by_device(rows), self._by_device(weights))
         return self.replicate(jnp.sum(self.split(parts, 0), axis=0))
 
 

@@ -109,9 +109,10 @@ def solve_lower(lower: Float[Array, "n n"], b: Float[Array, "n ..."]) -> Array:
 
 
 @one_at_a_time
-def solve_rows(lower: Float[Array, "k k"], rows: Float[Array, "k n"]) -> Array:
+def solve_rows(lower: Float[Array, "*b k k"], rows: Float[Array, "*b k n"]) -> Array:
     """`solve_lower` from the other side, so that LAPACK needs no transposed copy."""
-    return jax.lax.linalg.triangular_solve(lower, rows.T, lower=True, transpose_a=True).T
+    solve = jax.lax.linalg.triangular_solve
+    return solve(lower, rows.mT, lower=True, transpose_a=True).mT
 
 
 @one_at_a_time

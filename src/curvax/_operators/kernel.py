@@ -24,8 +24,9 @@ from .._workarounds import (
 Scalar = Float[Array, ""]
 Square = Float[Array, "k k"]
 
-# Rows in a block of YYᵀ. Only the blocks of one triangle are multiplied.
-_BLOCK = 256
+# Only one triangle of YYᵀ is multiplied, in blocks of at least so many rows. More
+# blocks to a side would take longer to compile than they save.
+_BLOCK, _MOST_BLOCKS = 256, 4
 # A shift that rounding has outweighed rises by this factor, at most so many times.
 _RISE, _MOST_RISES = 8, 6
 
@@ -53,10 +54,11 @@ class Rows(NamedTuple):
 
 def _upper_gram(matrix: Float[Array, "k n"], scale: Float[Array, " n"]) -> Square:
     k, n = matrix.shape
+    height = max(_BLOCK, -(-k // _MOST_BLOCKS))
 
     def products(chunk: Chunk) -> list[list[Array]]:
         weights = jnp.where(chunk.new, chunk.of(scale), 0)[None]
-        blocks = jnp.split(chunk.of(matrix, 1), list(range(_BLOCK, k, _BLOCK)))
+        blocks = jnp.split(chunk.of(matrix, 1), list(range(height, k, height)))
         # The barrier stops XLA from scaling a block again for each of its products.
         blocks = jax.lax.optimization_barrier([block * weights for block in blocks])
         return [[dot(a, b.T) for b in blocks[i:]] for i, a in enumerate(blocks)]
@@ -71,8 +73,8 @@ class Whitened(NamedTuple):
 
     reduction: Float[Array, "rank k"] | None  # Q, if Y has more rows than columns.
     lower: Square
-    rows: Float[Array, "k n"]
-    metric: Square  # The upper triangle of (LᵀL)⁻¹.
+    rows: Float[Array, "k n"]  # B, before its columns are scaled as Y's are.
+    metric: Square  # (LᵀL)⁻¹.
 
     def whiten(self, w: Float[Array, " rank"]) -> Float[Array, " k"]:
         """L⁻¹Qᵀw."""
@@ -110,18 +112,18 @@ def refined_kernel(rows: Rows, damping: Scalar) -> Kernel:
     The first gives rows B with a condition number near the root of Y's, so their Gram
     matrix is no worse conditioned than Y.
     """
-    y, (k, n) = rows.matrix * rows.scale[None], rows.matrix.shape
-    info, ones = jnp.finfo(y.dtype), jnp.ones(n, y.dtype)
+    (y, scale), (k, n) = rows, rows.matrix.shape
+    info = jnp.finfo(y.dtype)
     reduction, y = qr(y) if k > n else (None, y)
-    gram = Rows(y, ones).gram()
+    gram = Rows(y, scale).gram()
     least = jnp.maximum(info.eps**2 * jnp.trace(gram), _RISE * info.tiny)
     rounding = len(y) * info.eps * jnp.diag(gram)
     shifts = jnp.diag(jnp.maximum(damping, least) + rounding)
     lower = _shifted_cholesky(gram, shifts, jnp.ones_like(least))[0].matrix
     whitener = solve_lower(lower, jnp.eye(len(y), dtype=y.dtype))
-    metric = Rows(whitener, jnp.ones_like(rounding)).gram()
+    metric = dot(whitener, whitener.T)
     y = Devices(y).map_columns(solve_rows, lower, y)
-    return Kernel(Rows(y, ones).gram(), least, Whitened(reduction, lower, y, metric))
+    return Kernel(Rows(y, scale).gram(), least, Whitened(reduction, lower, y, metric))
 
 
 @one_at_a_time

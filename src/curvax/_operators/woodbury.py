@@ -194,7 +194,7 @@ class WoodburyInverseLinearOperator(AbstractSymmetricOperator):
         solve = functools.partial(cho_solve, self._lower.matrix)
         if kernel.whitened is None:
             return _Core(operator._rows(), solve, None, self.damping)
-        rows = Rows(kernel.whitened.rows, jnp.ones_like(operator._scales()))
+        rows = Rows(kernel.whitened.rows, operator._scales())
         return _Core(rows, solve, kernel.whitened.times_metric, self.damping)
 
     @eqx.filter_jit

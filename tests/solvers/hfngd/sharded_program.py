@@ -34,7 +34,7 @@ import curvax as cx  # noqa: E402
 from examples import networks  # noqa: E402
 from tests.races import racing_collectives  # noqa: E402
 
-RANK, STEPS = 256, 6
+RANK, STEPS = 256, 7
 # 9,751 unknowns, which no number of devices here divides.
 params = networks.init_mlp(jax.random.key(0), [2, 125, 75, 1])
 params[-1] = params[-1][0], jnp.zeros(())
@@ -79,6 +79,8 @@ found = {
     "value": np.concatenate([np.ravel(x) for x in jax.tree.leaves(run.value)]).tolist(),
 }
 if jax.local_device_count() > 1:
+    first_draw = points(jax.random.fold_in(jax.random.key(0), 0))
+    args = jax.device_put(first_draw, args[0].sharding)
     bare = jax.jit(
         lambda y, args: optx.least_squares(
             residuals, solver, y, args, max_steps=3, throw=False

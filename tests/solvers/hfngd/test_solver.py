@@ -23,7 +23,7 @@ def decay(p, data):
 
 @pytest.mark.usefixtures("optimised")
 def test_the_bare_call_trains_kovasznay_flow():
-    residuals, params, args, error = kovasznay.problem(jax.random.key(7))
+    residuals, params, args, error = kovasznay.problem(jax.random.key(7), width=16)
     solution = optx.least_squares(residuals, cx.HFNGD(), params, args)
     assert error(solution.value) < 1e-5
     stats = solution.stats

@@ -209,9 +209,9 @@ def two_clusters(dimension, distance, dtype, direction=1, count=POINTS // 2):
     return x.astype(dtype), values.astype(dtype)
 
 
-def solve_in_box(x, values, neurons=NEURONS):
+def solve_in_box(x, values, neurons=NEURONS, **options):
     start = cx.ShallowReLU.uniform(x.min(axis=0), x.max(axis=0), neurons)
-    return solve(start, cx.Samples(x, values), throw=False)
+    return solve(start, cx.Samples(x, values), throw=False, **options)
 
 
 @both
@@ -237,7 +237,8 @@ def test_two_creases_are_fitted_nearby_and_a_stall_far_apart(dtype, near, far):
     assert solution.result == optx.RESULTS.successful
     assert error(solution.value, cx.Samples(x, values)) < 1e-6
     x, values = two_clusters(2, far, dtype, count=200)
-    assert solve_in_box(x, values, neurons=10).result == STAGNATION
+    # How long the search gains a little depends on the processor's rounding.
+    assert solve_in_box(x, values, neurons=10, max_steps=10_000).result == STAGNATION
 
 
 @both

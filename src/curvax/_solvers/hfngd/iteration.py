@@ -105,7 +105,8 @@ def advance(
     curvature, kept, products = policy.factor(
         model, approximation, scale, old.policy, key
     )
-    step, controlled = control.step(curvature, old.control)
+    step, controlled = model._devices.replicate(control.step(curvature, old.control))
+    key = model._devices.after((step, controlled), key)
     top_rank, steps = jnp.maximum(state.top_rank, curvature.firm_rank), state.steps + 1
     summary = Summary(curvature, step, key, top_rank, steps)
     verdict, judged = rule.judge(summary, old.rule)

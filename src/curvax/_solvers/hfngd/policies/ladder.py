@@ -42,7 +42,7 @@ class Ladder(NamedTuple):
 
 
 def tallest_ladder(plan: Plan, max_rank: int, entries: int, devices: int) -> Ladder:
-    """The best that fits in `entries`, with few rungs, since each takes time to compile.
+    """The best that fits in `entries`, with few rungs, which are slow to compile.
 
     Short of memory, it gives up the dear ranks, then refinement, then the cheap ones.
     """
@@ -53,7 +53,7 @@ def tallest_ladder(plan: Plan, max_rank: int, entries: int, devices: int) -> Lad
     least = max(k for k in ranks if k <= CHEAP_RANK)
     for top in reversed([k for k in ranks if k >= least]):
         refined = [Rung(k, True) for k in ranks if least <= k <= top]
-        plain = [Rung(k, False) for k in ranks if k <= top]
+        plain = [Rung(k, False) for k in ranks if k <= least]
         if top == least and top > plan.unknowns:
             plain.pop()
         # Each holds its whitened rows and four squares, and the work takes two copies.

@@ -99,7 +99,9 @@ class SketchPolicy(AbstractPolicy):
         higher = jnp.maximum(higher, jnp.where(floored, finer, level))
         # Far below the damping that the widest sketch can resolve, a smaller shift only
         # blows up the directions that it missed.
-        unresolved = crowded & (wider == level) & (curvature.rank < len(curvature.scale))
+        unresolved = (
+            crowded & (wider == level) & (curvature.rank < len(curvature.scale))
+        )
         return _State(higher, jnp.where(unresolved, direction.felt_damping / 10, 0))
 
 
