@@ -11,6 +11,18 @@ from .race import SOLVERS, race, time_to
 from .tables import Table, spread
 
 GOALS = dict.fromkeys(PDES, 1e-4) | {"allen-cahn": 1e-3, "kdv": 1e-3, "cavity": 1e-2}
+# The best published errors, or what a run on two cores can hope for.
+RECORDS = {
+    "burgers": 1e-8,
+    "convection": 1e-10,
+    "wave": 1e-9,
+    "helmholtz": 1e-10,
+    "allen-cahn": 9e-7,
+    "kdv": 1e-6,
+    "multiscale-poisson": 1e-9,
+    "cavity": 1e-2,
+}
+GOALS |= {f"{name}-tailored": goal for name, goal in RECORDS.items()}
 
 
 def cells(runs, goal):

@@ -19,6 +19,7 @@ from .._workarounds import (
     solve_lower,
     solve_rows,
     solve_upper,
+    unfolded,
 )
 
 Scalar = Float[Array, ""]
@@ -55,17 +56,23 @@ class Rows(NamedTuple):
 def _upper_gram(matrix: Float[Array, "k n"], scale: Float[Array, " n"]) -> Square:
     k, n = matrix.shape
     height = max(_BLOCK, -(-k // _MOST_BLOCKS))
+    heights = [min(height, k - top) for top in range(0, k, height)]
+    # With their places hidden from the compiler, the blocks share one kernel.
+    tops = unfolded([jnp.int32(top) for top in range(0, k, height)])
 
     def products(chunk: Chunk) -> list[list[Array]]:
         weights = jnp.where(chunk.new, chunk.of(scale), 0)[None]
-        blocks = jnp.split(chunk.of(matrix, 1), list(range(height, k, height)))
+        blocks = [
+            jax.lax.dynamic_slice(matrix, (top, chunk.start), (rows, weights.size))
+            for top, rows in zip(tops, heights, strict=True)
+        ]
         # The barrier stops XLA from scaling a block again for each of its products.
         blocks = jax.lax.optimization_barrier([block * weights for block in blocks])
         return [[dot(a, b.T) for b in blocks[i:]] for i, a in enumerate(blocks)]
 
     total = sum_over_chunks(products, n, chunk_entries(BLOCK_ENTRIES) // k)
-    strips = map(jnp.hstack, total)
-    return jnp.vstack([jnp.pad(x, ((0, 0), (k - x.shape[1], 0))) for x in strips])
+    spare = total[0][0]
+    return jnp.block([[spare[: len(x[0])]] * i + x for i, x in enumerate(total)])
 
 
 class Whitened(NamedTuple):

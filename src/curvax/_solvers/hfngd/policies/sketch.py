@@ -35,10 +35,11 @@ class _State(NamedTuple):
 class SketchPolicy(AbstractPolicy):
     """Precondition with (YᵀY + μI)⁻¹ for a row sketch Y of the Jacobian.
 
-    The rank k starts near 256 and doubles whenever the sketch fills up. A step costs
-    a few products and k²n operations. Once a damping of eps holds the steps back, the
-    factorisation is refined so that it does not square the condition number. That
-    costs three times as much, and 5.5·`max_rank`·n numbers in place of two.
+    The rank k starts near 256 and doubles whenever the sketch fills up, but past 1,024
+    only when PCG needs it. A step costs a few products and k²n operations. Once the
+    damping falls to eps, the factorisation is refined so that it does not square the
+    condition number. That costs three times as much, and 5.5·`max_rank`·n numbers in
+    place of two.
 
     **Arguments:**
 
@@ -95,7 +96,7 @@ class SketchPolicy(AbstractPolicy):
         exact = ~(direction.is_estimate & step.accepted)
         strained = exact & crowded & (cheap | (direction.cg_steps >= _MANY_CG_STEPS))
         floored = direction.shift > jnp.maximum(direction.damping, state.least_shift)
-        higher = jnp.where(strained | (direction.fill > FULL), wider, level)
+        higher = jnp.where(strained | (cheap & (direction.fill > FULL)), wider, level)
         higher = jnp.maximum(higher, jnp.where(floored, finer, level))
         # Far below the damping that the widest sketch can resolve, a smaller shift only
         # blows up the directions that it missed.
