@@ -36,10 +36,6 @@ from ._operators.explain import explain_sketch as explain_sketch
 from ._operators.gauss_newton import (
     GaussNewtonLinearOperator as GaussNewtonLinearOperator,
 )
-from ._operators.losses import AbstractRobustLoss as AbstractRobustLoss
-from ._operators.losses import CauchyLoss as CauchyLoss
-from ._operators.losses import HuberLoss as HuberLoss
-from ._operators.losses import SoftL1Loss as SoftL1Loss
 from ._operators.low_rank import GramLinearOperator as GramLinearOperator
 from ._operators.low_rank import (
     TruncatedEigenLinearOperator as TruncatedEigenLinearOperator,
