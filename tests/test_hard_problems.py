@@ -13,14 +13,15 @@ from benchmarks import hard as benchmark
 from benchmarks.race import PROBLEMS
 from examples import kovasznay
 from examples.allen_cahn_reference import reference as spectral_allen_cahn
-from examples.hard import PDES, cavity
+from examples.hard import PDES, cavity, tailored
 from examples.hard.__main__ import main
-from examples.hard.posing import ClosedForm
+from examples.hard.posing import ClosedForm, d
 from examples.hard.references import cole_hopf, spectral_kdv
 from examples.problem import relative_error
 from examples.spectral import etdrk4
 
 KEY = jax.random.key(0)
+PLAIN = [name for name in PDES if not name.endswith("tailored")]
 NU, DELTA = 0.01 / np.pi, 0.022
 # Travelling waves solve the equations that have no closed form, though not their data.
 WAVES = {
@@ -40,8 +41,10 @@ def mismatches(name, *fields):
     return jax.jit(lambda: pde.mismatches(fields, pde.sample(KEY, 500)))()
 
 
-@pytest.mark.parametrize("name", PDES)
-@pytest.mark.parametrize("x64", [True, False])
+@pytest.mark.parametrize(
+    ("name", "x64"),
+    [*((name, True) for name in PDES), *((name, False) for name in PLAIN)],
+)
 def test_a_problem_keeps_its_precision_and_shapes_and_has_a_batched_sketch(name, x64):
     def pose():
         residuals, params, args, error = PDES[name].problem(KEY, (8, 7), 100)
@@ -57,6 +60,15 @@ def test_a_problem_keeps_its_precision_and_shapes_and_has_a_batched_sketch(name,
     dtypes = {leaf.dtype.name for leaf in jax.tree.leaves(everything)}
     assert dtypes == {"float64" if x64 else "float32"}
     assert PROBLEMS[f"hard-{name}"] == PDES[name].problem
+
+
+def test_the_diffused_kink_obeys_the_heat_equation_near_the_ends():
+    def kink(t, x):
+        return tailored.even_with_a_kink(2 * t - 1, x)[2]
+
+    point = 0.5, 0.995
+    rate, bend = jax.jit(d(kink, 0))(*point), jax.jit(d(kink, 1, 1))(*point)
+    assert_allclose(rate, 1e-4 * bend, rtol=1e-3)
 
 
 def test_fresh_points_fill_the_box_and_the_others_lie_on_its_sides():

@@ -62,7 +62,7 @@ TAILORED = {
         points=5000, weight=30, spread=towards_the_middle
     ),
     "convection": with_sines(evolution.CONVECTION, 128, 2000, (140, 40)),
-    "wave": with_sines(evolution.WAVE, 400, 3000, (150, 110)),
+    "wave": with_sines(evolution.WAVE, 256, 2000, (100, 100)),
     "helmholtz": with_sines(elliptic.HELMHOLTZ, 128, 2000, (100, 100)),
     "allen-cahn": periodic(evolution.ALLEN_CAHN, even_with_a_kink, 6000),
     "kdv": periodic(evolution.KDV, on_a_circle, 6000),

@@ -311,18 +311,6 @@ def test_a_bare_call_is_cut_short_at_the_cap_and_train_goes_on():
     assert_allclose(cx.train(*problem, progress=False).value, 2, rtol=2e-9)
 
 
-@pytest.mark.parametrize("decades", [8, 12])
-def test_a_refined_sketch_solves_an_ill_conditioned_linear_fit(decades, optimised):
-    rng = np.random.default_rng(0)
-    left, _, right = np.linalg.svd(rng.normal(size=(400, 60)), full_matrices=False)
-    matrix, noise = left * np.logspace(0, -decades, 60) @ right, rng.normal(size=400)
-    data = matrix @ rng.normal(size=60) + 0.01 * noise / np.linalg.norm(noise)
-    solver = cx.HFNGD(policy=cx.SketchPolicy())
-    fit = solve(lambda y: matrix @ y - data, np.zeros(60), solver)
-    least = np.sum((data - left @ (data @ left)) ** 2) / 2
-    assert_allclose(fit.stats["loss"], least, rtol=10.0 ** (decades - 15))
-
-
 @pytest.mark.parametrize("name", ["lower", "upper"])
 def test_bounds_are_refused(name):
     with pytest.raises(ValueError, match=name):

@@ -25,6 +25,8 @@ from .ladder import CHEAP_RANK, FULL, Ladder, tallest_ladder
 # spare. So beyond this fill an exact step widens the sketch, if that is cheap or if
 # PCG has taken so many steps.
 _CROWDED, _MANY_CG_STEPS = 0.5, 10
+# A full sketch is widened at a high price only after a step that leaves so much loss.
+_SLOW = 0.5
 
 
 class _State(NamedTuple):
@@ -36,7 +38,7 @@ class SketchPolicy(AbstractPolicy):
     """Precondition with (YᵀY + μI)⁻¹ for a row sketch Y of the Jacobian.
 
     The rank k starts near 256 and doubles whenever the sketch fills up, but past 1,024
-    only when PCG needs it. A step costs a few products and k²n operations. Once the
+    only once the steps slow. A step costs a few products and k²n operations. Once the
     damping falls to eps, the factorisation is refined so that it does not square the
     condition number. That costs three times as much, and 5.5·`max_rank`·n numbers in
     place of two.
@@ -96,7 +98,8 @@ class SketchPolicy(AbstractPolicy):
         exact = ~(direction.is_estimate & step.accepted)
         strained = exact & crowded & (cheap | (direction.cg_steps >= _MANY_CG_STEPS))
         floored = direction.shift > jnp.maximum(direction.damping, state.least_shift)
-        higher = jnp.where(strained | (cheap & (direction.fill > FULL)), wider, level)
+        full = (direction.fill > FULL) & (cheap | (step.loss_ratio > _SLOW))
+        higher = jnp.where(strained | full, wider, level)
         higher = jnp.maximum(higher, jnp.where(floored, finer, level))
         # Far below the damping that the widest sketch can resolve, a smaller shift only
         # blows up the directions that it missed.
