@@ -8,6 +8,8 @@ import sys
 
 RACES = (
     "accuracy",
+    "precision",
+    "stepping",
     "linear_solves",
     "sketch",
     "residuals",
