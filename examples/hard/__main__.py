@@ -2,6 +2,8 @@
 
 import functools
 
+import jax
+
 from ..command import parser_for, train_and_draw
 from . import PDES
 
@@ -11,11 +13,11 @@ def main(arguments=None, **training):
     parser.add_argument("name", choices=PDES)
     parser.add_argument("--hidden", type=int, nargs="+", help="the layers' widths")
     parser.add_argument("--points", type=int, help="the number of interior points")
-    parser.add_argument("--fresh", type=int, metavar="STEPS", help="redraw this often")
+    parser.add_argument("--fresh", type=int, default=1, help="steps on a draw, or 0")
     options = parser.parse_args(arguments)
     pde, size = PDES[options.name], {"hidden": options.hidden, "points": options.points}
-    if options.fresh is not None:
-        sample = functools.partial(pde.sample, points=options.points)
+    if options.fresh:
+        sample = jax.jit(functools.partial(pde.sample, points=options.points))
         training |= {"resample": sample, "resample_every": options.fresh}
     return train_and_draw(
         options.name,

@@ -136,6 +136,30 @@ def test_the_course_of_the_unseen_loss_ends_a_run(unseen, fitted, outcome, steps
     assert (record.outcome, record.steps) == (getattr(cx.OUTCOME, outcome), steps)
 
 
+def test_on_fixed_data_a_run_that_never_beats_its_start_has_stalled():
+    def fitted(step):
+        return 0.5 + 1 / (step + 2)
+
+    assert course(lambda k: 2, fitted, every=None).outcome == cx.OUTCOME.stalled
+    record = course(lambda k: 0.9 if k == 1 else 2, fitted, every=None)
+    assert record.outcome == cx.OUTCOME.stopped_early and record.best == 1
+
+
+def test_residual_rtol_says_when_the_unseen_loss_is_negligible():
+    solver, data = cx.HFNGD(residual_rtol=0.3), noisy(jax.random.key(7))
+    run = cx.train(terms, solver, START, data, resample=noisy, progress=False)
+    assert run.outcome == cx.OUTCOME.converged and len(run.history["step"]) < 50
+
+
+def test_a_residual_may_branch_on_a_float_in_the_validation_set():
+    def decayed(p, data):
+        return terms(p, data[0]), data[1] * p if data[1] > 0 else 0 * p
+
+    data = sample(jax.random.key(7))
+    run = cx.train(decayed, cx.HFNGD(), START, (data, 1e-4), validation=(data, 0.0))
+    assert_allclose(run.value, [3, 1.5], rtol=1e-5)
+
+
 def test_later_draws_unseat_an_iterate_that_was_lucky_on_the_unseen_points():
     def unseen(step):
         return {3: 1e-20}.get(step, 1e-2 if step < 50 else 1e-15)
@@ -208,6 +232,7 @@ def test_a_run_resumes_exactly_and_its_verdict_holds_for_its_own_settings(tmp_pa
     longer = fit(data, **settings | {"patience": 10}, checkpoint=path)
     assert len(longer.history["step"]) >= len(whole.history["step"]) + 10
     assert longer.validation_loss <= whole.validation_loss
+    assert longer.loss != longer.validation_loss
     other = noisy(jax.random.key(8))
     run = fit(data, validation=other, checkpoint=path)
     assert_allclose(run.validation_loss, loss(run.value, other))
@@ -231,6 +256,13 @@ def test_least_squares_trains_on_fresh_points_as_train_does(solver):
     assert_allclose(solution.value, run.value, rtol=1e-7)
     assert_allclose(solution.stats["validation"], loss(solution.value, data))
     assert_allclose(solution.value, [3, 1.5], rtol=0.05)
+
+
+def test_least_squares_fails_where_the_unseen_points_give_nan():
+    t, values = sample(jax.random.key(7))
+    solver, data = cx.Resampled(cx.HFNGD(), sample), (t, values.at[0].set(jnp.nan))
+    solution = optx.least_squares(terms, solver, START, data, throw=False)
+    assert solution.result == optx.RESULTS.nonfinite
 
 
 def test_keys_and_fields_name_the_terms():

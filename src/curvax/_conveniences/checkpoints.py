@@ -136,11 +136,16 @@ class Store:
             else:
                 same_points = self._check_fingerprints(reader, prints)
             run = self._run(reader, like, best) if same_points else None
+            judged = self._resamples and "unseen" in header["layouts"]
+            fitted = reader.arrays("unseen")[".record.fitted"] if judged else None
         # The state describes the old points, and a verdict holds for the old settings.
         same_settings = self._has_settings(header) and header.get("rule") == self._rule
         if run is None or (run.ended and not same_settings):
             position = self._stepper.start(best, self._args)
-            run = like._replace(position=position, record=self._record(best))
+            record = self._record(best)
+            if record and fitted is not None:  # `args` are not what it was fitted to.
+                record = record._replace(fitted=placed_like(record.fitted, fitted))
+            run = like._replace(position=position, record=record)
         loss = run.position.loss
         if not np.isfinite(loss):  # A solver may leave it to its first step.
             loss = placed_like(loss, np.asarray(prints["best"].loss, loss.dtype))

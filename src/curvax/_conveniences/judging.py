@@ -8,6 +8,7 @@ from jaxtyping import Array, PyTree
 
 from .._checks import check_count
 from .._solvers.hfngd.model import Scalar
+from .._solvers.hfngd.solver import HFNGD
 from .record import OUTCOME, Record, Residuals, Rule, after_draw, first_record
 from .stepping import Position, Stepper
 
@@ -67,8 +68,9 @@ class Judge(eqx.Module):
         def at(y: PyTree[Array]) -> Residuals:
             return Residuals(*(self.stepper.terms(y, x) for x in (args, self.unseen)))
 
-        at_start = at(y0)
-        return first_record(best, at_start if best is y0 else at(best), at_start)
+        at_start, solver = at(y0), self.stepper.solver
+        rtol = solver.residual_rtol if isinstance(solver, HFNGD) else None
+        return first_record(best, at_start if best is y0 else at(best), at_start, rtol)
 
     def redrawn(self, run: Run, args: PyTree) -> Run:
         """`run` on new points, which first put its best iterate to the test."""

@@ -17,11 +17,10 @@ from .._solvers.hfngd.solver import HFNGD
 from .._solvers.hfngd.verdicts import STOP
 from .._trees import size_of, structure_of
 from .._workarounds import select
+from .stepping import NO_TAGS
 
 if TYPE_CHECKING:
     import optax
-
-_NO_TAGS: frozenset[object] = frozenset()
 
 
 class OptaxState(NamedTuple):
@@ -57,7 +56,7 @@ def as_optax(solver: HFNGD) -> "optax.GradientTransformationExtraArgs":
         y = _trainable(params)
         # optax gives no batch yet. Any residual will do, as no state depends on it.
         shape = structure_of(y)
-        state = solver.init(lambda y, _: (y, None), y, None, {}, shape, None, _NO_TAGS)
+        state = solver.init(lambda y, _: (y, None), y, None, {}, shape, None, NO_TAGS)
         return OptaxState(state, jnp.int32(0))
 
     def update(
@@ -109,11 +108,11 @@ def _update(
         return residual, None
 
     renewed = solver.renew(y, state.solver)
-    new_y, stepped, aux = solver.step(fn, y, None, {}, renewed, _NO_TAGS)
-    _, result = solver.terminate(fn, new_y, None, {}, stepped, _NO_TAGS)
+    new_y, stepped, aux = solver.step(fn, y, None, {}, renewed, NO_TAGS)
+    _, result = solver.terminate(fn, new_y, None, {}, stepped, NO_TAGS)
     # The solver may go uphill or restart, and an optax loop keeps no best iterate.
     best, _, stats = solver.postprocess(
-        fn, new_y, aux, None, {}, stepped, _NO_TAGS, result
+        fn, new_y, aux, None, {}, stepped, NO_TAGS, result
     )
     skips = stats["stop"] == STOP.nonfinite
     first = skips & (state.skipped == 0)

@@ -9,6 +9,7 @@ import optimistix as optx
 from jaxtyping import Array, PyTree
 
 from .._solvers.hfngd.model import Count, Flag, Scalar
+from .._solvers.hfngd.verdicts import first_that_holds
 from .._trees import dtype_of, precision, ravel, size_of
 from .._workarounds import select
 from .stepping import Position, half_square
@@ -107,8 +108,12 @@ class Residuals(NamedTuple):
 
 @eqx.filter_jit
 def first_record(
-    best: PyTree[Array], at_best: Residuals, at_start: Residuals
+    best: PyTree[Array],
+    at_best: Residuals,
+    at_start: Residuals,
+    rtol: float | None = None,
 ) -> Record:
+    """Residuals are negligible at `rtol` times the first, by default at eps^⅓."""
     dtype, none = dtype_of(best), jnp.int32(0)
     fitted, unseen, first_fitted, first = (
         half_square(x).astype(dtype) for x in (*at_best, *at_start)
@@ -116,7 +121,7 @@ def first_record(
     # The median, so that a few heavy rows do not make the others look negligible.
     squares = ravel(at_start.unseen).astype(dtype) ** 2
     typical = jnp.nan_to_num(jnp.nanmedian(jnp.where(squares > 0, squares, jnp.nan)))
-    tolerance = precision((best, at_start)) ** (2 / 3)
+    tolerance = precision((best, at_start)) ** (2 / 3) if rtol is None else rtol**2
     # The loss may be a sum over the points or a mean, and the start shows which.
     sizes = sorted([1, len(squares) / size_of(at_start.fitted)])
     return Record(
@@ -196,7 +201,7 @@ class Rule(eqx.Module):
     def _on_fresh_points(self, record: Record, position: Position) -> OUTCOME:
         """The solver's verdict holds for one draw, and only calls for the next."""
         least = record.least
-        return _first_that_holds(
+        return first_that_holds(
             (position.result == optx.RESULTS.nonfinite, OUTCOME.solver),
             (~self._has_waited(record, least <= record.negligible), OUTCOME.running),
             (least <= record.negligible, OUTCOME.converged),
@@ -212,20 +217,15 @@ class Rule(eqx.Module):
         ended = position.done | self._has_waited(record, negligible | overfits)
         failed = position.result != codes.successful
         earlier = ~negligible & ((1 - _GAIN) * record.fitted > position.loss)
-        return _first_that_holds(
+        return first_that_holds(
             (~ended, OUTCOME.running),
             (position.result == codes.nonfinite, OUTCOME.solver),
             (record.is_far(least, record.unit * record.fitted), OUTCOME.overfitted),
             (overfits & (least > _LITTLE * record.first), OUTCOME.overfitted),
+            (earlier & ~failed & (least >= record.first), OUTCOME.stalled),
             (overfits | (earlier & ~failed), OUTCOME.stopped_early),
             (position.done, OUTCOME.solver),
             (negligible, OUTCOME.converged),
             (least >= record.first, OUTCOME.stalled),
             otherwise=OUTCOME.levelled,
         )
-
-
-def _first_that_holds(*cases: tuple[Flag, OUTCOME], otherwise: OUTCOME) -> OUTCOME:
-    for holds, outcome in reversed(cases):
-        otherwise = OUTCOME.where(holds, outcome, otherwise)
-    return otherwise

@@ -118,7 +118,10 @@ class Resampled(optx.AbstractLeastSquaresSolver):
         state: _State,
         tags: frozenset[object],
     ) -> tuple[Flag, optx.RESULTS]:
-        return state.run.ended, state.run.result
+        run, codes = state.run, optx.RESULTS
+        assert run.record
+        blind = ~jnp.isfinite(run.record.first)  # No iterate could be judged.
+        return run.ended | blind, codes.where(blind, codes.nonfinite, run.result)
 
     def postprocess(
         self,

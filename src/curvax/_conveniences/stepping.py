@@ -18,7 +18,7 @@ from .._trees import dtype_of, norm, ravel
 Solver = optx.AbstractLeastSquaresSolver | optx.AbstractMinimiser
 # Solvers whose state stays valid when the points change.
 CARRY_OVER = HFNGD | optx.OptaxMinimiser
-_NO_TAGS: frozenset[object] = frozenset()
+NO_TAGS: frozenset[object] = frozenset()
 _flattened = jax.jit(ravel)
 
 
@@ -64,7 +64,7 @@ class Stepper(eqx.Module):
     def start(self, y: PyTree[Array], args: PyTree) -> Position:
         fn = self._objective()
         out, aux = eqx.filter_eval_shape(fn, y, args)
-        state = self.solver.init(fn, y, args, self.options, out, aux, _NO_TAGS)
+        state = self.solver.init(fn, y, args, self.options, out, aux, NO_TAGS)
         return self._first_position(y, args, state)
 
     def onward(self, position: Position) -> PyTree[Array]:
@@ -98,11 +98,11 @@ class Stepper(eqx.Module):
         """One step, and the solver's statistics."""
         solver, fn, options = self.solver, self._objective(), self.options
         y, state, aux = solver.step(
-            fn, position.y, args, options, position.state, _NO_TAGS
+            fn, position.y, args, options, position.state, NO_TAGS
         )
-        done, result = solver.terminate(fn, y, args, options, state, _NO_TAGS)
+        done, result = solver.terminate(fn, y, args, options, state, NO_TAGS)
         value, _, stats = solver.postprocess(
-            fn, y, aux, args, options, state, _NO_TAGS, result
+            fn, y, aux, args, options, state, NO_TAGS, result
         )
         known = isinstance(solver, HFNGD)
         if known:  # That verdict only forestalls the cap of optimistix's loop.

@@ -101,9 +101,10 @@ def train(
     - `validation`: the unseen points, as `args` of any size. Without `resample`,
         the default control of `HFNGD` for a network is then `GradualControl()`.
     - `patience`: the steps to wait for the loss on unseen points to fall by 0.1%, or by
-        20% once it is negligible, at eps^⅔ of the first. The default is 250, or 20 if
-        it is negligible or if fixed points are overfitted, and ten times that for a
-        minimiser. It is also at least five draws, and a quarter of the run.
+        20% once it is negligible, at `residual_rtol`² or eps^⅔ of the first. The
+        default is 250, or 20 if it is negligible or if fixed points are overfitted, and
+        ten times that for a minimiser. It is also at least five draws, and a quarter of
+        the run.
     - `checkpoint`: a file to resume from if it exists, and to write after the first
         step, every `checkpoint_seconds`, at the end and on SIGTERM. It is locked
         meanwhile, and a file from another start or problem is refused.
@@ -236,7 +237,8 @@ def _judge(
         takes_model(resample)
         every = interval(stepper.solver, resample_every)
     if validation is not None:
-        unseen = as_arrays(validation)
+        # A float is traced in both or in neither, so `fn` can treat them alike.
+        unseen = validation if resample is None else as_arrays(validation)
         check_validation(stepper, y0, args, unseen)
     if resample is not None or validation is not None:
         return Judge(stepper, unseen, every, patience)

@@ -117,7 +117,8 @@ def refined_kernel(rows: Rows, damping: Scalar) -> Kernel:
     """Two passes of shifted Cholesky QR, which resolve eps² times the trace.
 
     The first gives rows B with a condition number near the root of Y's, so their Gram
-    matrix is no worse conditioned than Y.
+    matrix is no worse conditioned than Y. It whitens nothing below `damping`, so the
+    second resolves no less than eps times that.
     """
     (y, scale), (k, n) = rows, rows.matrix.shape
     info = jnp.finfo(y.dtype)
@@ -127,6 +128,7 @@ def refined_kernel(rows: Rows, damping: Scalar) -> Kernel:
     rounding = len(y) * info.eps * jnp.diag(gram)
     shifts = jnp.diag(jnp.maximum(damping, least) + rounding)
     lower = _shifted_cholesky(gram, shifts, jnp.ones_like(least))[0].matrix
+    least = jnp.maximum(least, info.eps * jnp.minimum(damping, jnp.trace(gram)))
     whitener = solve_lower(lower, jnp.eye(len(y), dtype=y.dtype))
     metric = dot(whitener, whitener.T)
     y = Devices(y).map_columns(solve_rows, lower, y)

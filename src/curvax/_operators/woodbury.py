@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from .._checks import check_fits, check_shapes, checked_damping, error_if
+from .._devices import Devices
 from .._trees import Structure, dtype_of, flat_mv, ravel, unravel
 from .._workarounds import ByColumns, cho_solve, dot, solve_lower
 from .base import AbstractSymmetricOperator, conformed
@@ -115,7 +116,8 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
             return self
         rank, n = self.low_rank._rank(), self.in_size()
         if refine:
-            entries, what = 2 * rank * n + 4 * min(rank, n) * rank, "The inverse"
+            rows = 2 * rank * n // Devices(self).count
+            entries, what = rows + 4 * min(rank, n) * rank, "The inverse"
         else:
             entries, what = 4 * rank**2, "The kernel"
         what = f"{what} at rank {rank:,}"

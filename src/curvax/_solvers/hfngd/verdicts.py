@@ -1,10 +1,16 @@
 """The reasons for which a solve ends."""
 
+from functools import partial
+from typing import TypeVar
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import lineax as lx
 import optimistix as optx
 from jaxtyping import Array, ArrayLike, Bool
+
+_Member = TypeVar("_Member", bound=eqx.Enumeration)
 
 
 class STOP(eqx.Enumeration):
@@ -49,11 +55,12 @@ class STOP(eqx.Enumeration):
     )
 
 
-def first_that_holds(*cases: tuple[Bool[ArrayLike, ""], STOP]) -> STOP:
-    verdict = STOP.running
-    for holds, reason in reversed(cases):
-        verdict = STOP.where(holds, reason, verdict)
-    return verdict
+def first_that_holds(
+    *cases: tuple[Bool[ArrayLike, ""], _Member], otherwise: _Member = STOP.running
+) -> _Member:
+    for holds, member in reversed(cases):
+        otherwise = jax.tree.map(partial(jnp.where, holds), member, otherwise)
+    return otherwise
 
 
 def is_any(verdict: STOP, *reasons: STOP) -> Bool[Array, ""]:

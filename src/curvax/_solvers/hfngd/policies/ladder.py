@@ -44,7 +44,7 @@ class Ladder(NamedTuple):
 def tallest_ladder(plan: Plan, max_rank: int, entries: int, devices: int) -> Ladder:
     """The best that fits in `entries`, with few rungs, which are slow to compile.
 
-    Short of memory, it gives up the dear ranks, then refinement, then the cheap ones.
+    Short of memory, it gives up the dear refined ranks, then refinement, then rank.
     """
     dimension = min(plan.unknowns, plan.residuals)
     while max_rank > CHEAP_RANK and FULL * max_rank / 2 > dimension:
