@@ -2,7 +2,6 @@
 
 import gc
 import os
-from importlib.metadata import version
 
 import pytest
 
@@ -16,16 +15,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tracing makes millions of objects that JAX keeps, so the collector seldom finds any.
 gc.set_threshold(200_000, 20, 1000)
 
+# The compiler makes as many small allocations. This reaches the workers of `-n`.
+os.environ.setdefault(
+    "GLIBC_TUNABLES", "glibc.malloc.tcache_count=4000:glibc.malloc.hugetlb=1"
+)
+
 # Most tests spend their time compiling, so they ask for quick and plain code.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 _FLAGS = [
-    "--xla_cpu_opt_preset=FAST_COMPILE",
     "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_gpu_autotune_level=0",
 ]
-if version("jaxlib").startswith("0.10."):  # Later versions abort on this flag.
-    _FLAGS.append("--xla_cpu_use_fusion_emitters=false")
 os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
 
 

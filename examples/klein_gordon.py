@@ -37,7 +37,9 @@ def solution(params, *axes):
 
 
 def residuals(params, axes):
-    (t, t_t, t_tt), (x, _, x_xx), (y, _, y_yy) = map(features, params, axes)
+    (t, t_t, t_tt), (x, _, x_xx), (y, _, y_yy) = map(
+        features, params, axes, strict=True
+    )
     given, u = exact(*axes), product(t, x, y)
     source = (2 * jnp.pi**2 - 4) * given + given**2
     waves = product(t_tt, x, y) - product(t, x_xx, y) - product(t, x, y_yy)
@@ -72,7 +74,7 @@ def problem(key, widths=(32, 32, 8), points=(16, 64, 64)):
 
 
 def redraw(axes, key):
-    return [*map(jittered, jax.random.split(key, 3), axes)]
+    return [*map(jittered, jax.random.split(key, 3), axes, strict=True)]
 
 
 def draw(params, path):

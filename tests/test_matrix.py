@@ -412,20 +412,15 @@ def traced_without_leaks(function, *arguments):
         with (
             jax.checking_leaks(),
             mock.patch.multiple(gc, collect=lambda: 0, get_referrers=live_referrers),
-            # The errors that lineax and optimistix raise walk the stack and copy the
-            # locals of its frames, which the checker would take for leaks.
-            mock.patch("traceback.walk_stack", lambda _: ()),
         ):
             return jax.jit(function).trace(*arguments)
     finally:
         gc.unfreeze()
 
 
-# Since JAX 0.11 Equinox's closure conversion keeps old tracers. lineax's derivative
-# rules use it for these, so there the checker sees the solve alone.
-UNCHECKED_DERIVATIVES = (
-    [] if jax.__version__.startswith("0.10.") else ["SketchedPCG", *MINIMISERS]
-)
+# Equinox's closure conversion keeps old tracers. lineax's derivative rules use it for
+# these, so there the checker sees the solve alone.
+UNCHECKED_DERIVATIVES = ["SketchedPCG", *MINIMISERS]
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

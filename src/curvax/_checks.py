@@ -20,9 +20,6 @@ def error_if(value: PyTree, bad: Bool[ArrayLike, ""], message: str) -> PyTree:
     if not isinstance(bad, Tracer):
         if bad:
             raise ValueError(message)
-    elif jax.config.values["jax_check_tracer_leaks"]:
-        # Equinox copies the locals of every frame, which the checker takes for a leak.
-        jax.debug.callback(lambda bad: error_if(None, bad, message), bad)
     else:
         value = eqx.error_if(value, bad, message)
     return value

@@ -1,13 +1,11 @@
 """The loop over a long axis, a chunk at a time, which bounds the working memory."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
-
-Carry = TypeVar("Carry")
 
 
 class Chunk(NamedTuple):
@@ -26,7 +24,7 @@ class Chunk(NamedTuple):
         return jax.lax.dynamic_update_slice_in_dim(array, part, self.start, axis)
 
 
-def over_chunks(
+def over_chunks[Carry](
     fn: Callable[[Carry, Chunk], Carry], carry: Carry, length: int, most: int
 ) -> Carry:
     """Fold `fn` over equal chunks of at most `most` that cover `range(length)`.

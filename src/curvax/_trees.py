@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -11,7 +10,6 @@ import lineax as lx
 from jaxtyping import Array, Float, PyTree
 
 Structure = PyTree[jax.ShapeDtypeStruct]
-_Tree = TypeVar("_Tree")
 
 
 def structure_of(tree: PyTree) -> Structure:
@@ -36,7 +34,7 @@ def precision(structure: Structure) -> float:
     return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(structure))
 
 
-def detached(tree: _Tree) -> _Tree:
+def detached[Tree](tree: Tree) -> Tree:
     """`tree`, with no derivative flowing through its arrays."""
     arrays, rest = eqx.partition(tree, eqx.is_inexact_array)
     return eqx.combine(jax.lax.stop_gradient(arrays), rest)

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,8 +12,6 @@ import jax.numpy as jnp
 import jax.scipy.linalg as jsl
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
-
-_Tree = TypeVar("_Tree")
 
 # After each call OpenBLAS's threads spin for 2²⁸ cycles or so, on the cores that XLA
 # needs next. It reads this exponent on loading, which JAX leaves until first use.
@@ -30,12 +28,12 @@ def chunk_entries(on_cpu: int) -> int:
     return on_cpu if jax.default_backend() == "cpu" else 16 * on_cpu
 
 
-def unfolded(tree: _Tree) -> _Tree:
+def unfolded[Tree](tree: Tree) -> Tree:
     """`tree`, hidden from XLA's constant folder, which is slow on a whole solve."""
     return jax.lax.optimization_barrier(tree)
 
 
-def select(flag: Bool[ArrayLike, ""], if_true: _Tree, if_false: _Tree) -> _Tree:
+def select[Tree](flag: Bool[ArrayLike, ""], if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where`, leaf by leaf.
 
     A CPU would compile a kernel for every leaf, and none for a conditional. A GPU would
@@ -185,7 +183,8 @@ class OneOf(eqx.Module):
 
         branches = [functools.partial(computed, i) for i in range(len(kept))]
         return OneOf(
-            self.index, tuple(map(eqx.combine, self._switch(branches, args), kept))
+            self.index,
+            tuple(map(eqx.combine, self._switch(branches, args), kept, strict=True)),
         )
 
     def _switch(self, fns: list[Callable], args: tuple) -> Any:
@@ -200,7 +199,7 @@ class OneOf(eqx.Module):
 def _passed_through(fn: Any, *args: Any) -> tuple[Any, Any]:
     """The outputs of a jitted `fn` that are its inputs, and the others' shapes."""
     traced = fn.trace(*args)
-    jaxpr, (shapes, treedef) = traced.jaxpr.jaxpr, jax.tree.flatten(traced.out_info)
+    jaxpr, (shapes, treedef) = traced.jaxpr, jax.tree.flatten(traced.out_info)
     given = dict(zip(map(id, jaxpr.invars), jax.tree.leaves(args), strict=True))
     kept = [given.get(id(output)) for output in jaxpr.outvars]
     others = (

@@ -70,13 +70,13 @@ def test_any_value_on_the_complement(complement):
     assert_allclose(inverse.as_matrix(), np.linalg.inv(dense), atol=1e-13)
 
 
-def test_a_damping_far_below_the_one_that_was_factored_is_raised():
+def test_a_damping_far_below_the_one_that_was_factored_is_resolved():
     rng = np.random.default_rng(0)
     left, _, right = np.linalg.svd(rng.normal(size=(20, 50)), full_matrices=False)
     rows = left * np.logspace(0, -14, 20) @ right
     operator = cx.WoodburyLinearOperator(cx.GramLinearOperator(rows), 1.0).factor()
     inverse = operator.with_damping(1e-26).inverse()
-    assert 1e-16 < inverse.damping < 1e-13
+    assert inverse.damping == 1e-26
     x = inverse.mv(b := rng.normal(size=50))
     left_over = rows.T @ (rows @ x) + inverse.damping * x - b
     assert np.linalg.norm(left_over) < 1e-14 * np.linalg.norm(x)

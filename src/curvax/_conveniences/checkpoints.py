@@ -147,7 +147,7 @@ class Store:
                 record = record._replace(fitted=placed_like(record.fitted, fitted))
             run = like._replace(position=position, record=record)
         loss = run.position.loss
-        if not np.isfinite(loss):  # A solver may leave it to its first step.
+        if not np.isfinite(float(loss)):  # A solver may leave it to its first step.
             loss = placed_like(loss, np.asarray(prints["best"].loss, loss.dtype))
         return run._replace(position=run.position._replace(loss=loss)), history
 

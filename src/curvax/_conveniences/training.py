@@ -120,7 +120,7 @@ def train(
     args = args if resample is None else as_arrays(args)
     judge = _judge(stepper, y0, args, resample, resample_every, validation, patience)
     record = judge and judge.start(y0, y0, args)
-    if judge and record and not np.isfinite(record.unseen):
+    if judge and record and not np.isfinite(float(record.unseen)):
         name = "`args`" if validation is None else "`validation`"
         raise ValueError(not_finite(name, judge.unseen))
     run, history, store = Run(stepper.start(y0, args), args, 0, record), {}, None
@@ -148,7 +148,7 @@ def train(
         except (TypeError, ValueError) as error:
             raise refused(str(error)) from None
         after = judge.redrawn(run, points)
-        if after.record and not np.isfinite(after.record.drawn):
+        if after.record and not np.isfinite(float(after.record.drawn)):
             name = f"what `resample` returned for step {run.steps + 1}"
             raise refused(not_finite(name, points))
         return after

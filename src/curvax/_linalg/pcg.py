@@ -1,7 +1,7 @@
 """Preconditioned conjugate gradients."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,7 +15,6 @@ from .._workarounds import dot
 
 Vector = Float[Array, " n"]
 Product = Callable[[Vector], Vector]
-State = TypeVar("State")
 
 
 class Run(NamedTuple):
@@ -71,7 +70,7 @@ def conjugate_gradients(
     return jax.lax.while_loop(unfinished, step, start)
 
 
-class AbstractCGSolver(lx.AbstractLinearSolver[State]):
+class AbstractCGSolver[State](lx.AbstractLinearSolver[State]):
     """What our linear solvers share: the step cap and the meaning of a result."""
 
     max_steps: eqx.AbstractVar[int | None]

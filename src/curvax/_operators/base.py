@@ -117,7 +117,7 @@ def _(operator: AbstractSymmetricOperator) -> lx.AbstractLinearOperator:
             x.reshape(out.shape + s.shape).astype(s.dtype) for s, x in parts
         )
 
-    tree = treedef.unflatten(map(blocks, leaves, jnp.split(matrix, cuts)))
+    tree = treedef.unflatten(map(blocks, leaves, jnp.split(matrix, cuts), strict=True))
     return lx.PyTreeLinearOperator(tree, operator.out_structure(), tag)
 
 

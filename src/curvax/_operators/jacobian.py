@@ -38,7 +38,7 @@ class Linear(NamedTuple):
             jax.eval_shape(self.push, self.inputs)
             jax.eval_shape(self.pull, structure_of(self.value))
         # Each primitive that JAX cannot transpose has an error of its own.
-        except (AssertionError, NotImplementedError, TypeError, ValueError):
+        except AssertionError, NotImplementedError, TypeError, ValueError:
             return False
         return True
 
@@ -50,8 +50,8 @@ class Linear(NamedTuple):
 class _Push(eqx.Module):
     """v ↦ Jv, with every array that it uses as a leaf.
 
-    Since JAX 0.11, what `equinox.filter_closure_convert` returns also keeps them inside
-    its jaxpr, where they would outlive their trace.
+    What `equinox.filter_closure_convert` returns also keeps them inside its jaxpr,
+    where they would outlive their trace.
     """
 
     jaxpr: core.Jaxpr
@@ -59,10 +59,9 @@ class _Push(eqx.Module):
     outputs: Any = eqx.field(static=True)
 
     def __init__(self, linear: Linear):
-        closed = jax.make_jaxpr(linear.push)(linear.inputs)
-        arguments = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
-        self.jaxpr = closed.jaxpr.replace(constvars=[], invars=arguments)
-        self.stored, self.outputs = closed.consts, jax.tree.structure(linear.value)
+        jaxpr = jax.make_jaxpr(linear.push)(linear.inputs)
+        self.jaxpr = jaxpr.replace(constvars=[], invars=jaxpr.all_invars)
+        self.stored, self.outputs = jaxpr.consts, jax.tree.structure(linear.value)
 
     def __call__(self, vector: PyTree[Array]) -> PyTree[Array]:
         arguments = *self.stored, *jax.tree.leaves(vector)
@@ -180,7 +179,7 @@ def linearise(
     inputs, stored, push = structure_of(y), jax.tree.leaves(push), jax.jit(push)
     pull = _transposed(push, inputs)
     # JAX can transpose the linearisation of a `custom_vjp`, but not evaluate it.
-    reverse_only = _has_reverse_rule(push.trace(inputs).jaxpr.jaxpr)
+    reverse_only = _has_reverse_rule(push.trace(inputs).jaxpr)
     if reverse_only:
         push = _transposed(pull, structure_of(value))
     return Linear(value, aux, inputs, push, pull, reverse_only, stored)

@@ -117,8 +117,8 @@ def refined_kernel(rows: Rows, damping: Scalar) -> Kernel:
     """Two passes of shifted Cholesky QR, which resolve eps² times the trace.
 
     The first gives rows B with a condition number near the root of Y's, so their Gram
-    matrix is no worse conditioned than Y. It whitens nothing below `damping`, so the
-    second resolves no less than eps times that.
+    matrix is no worse conditioned than Y. `damping` only keeps its product with the
+    metric finite where Y is tiny.
     """
     (y, scale), (k, n) = rows, rows.matrix.shape
     info = jnp.finfo(y.dtype)
@@ -126,9 +126,8 @@ def refined_kernel(rows: Rows, damping: Scalar) -> Kernel:
     gram = Rows(y, scale).gram()
     least = jnp.maximum(info.eps**2 * jnp.trace(gram), _RISE * info.tiny)
     rounding = len(y) * info.eps * jnp.diag(gram)
-    shifts = jnp.diag(jnp.maximum(damping, least) + rounding)
+    shifts = jnp.diag(jnp.maximum(info.eps * damping, least) + rounding)
     lower = _shifted_cholesky(gram, shifts, jnp.ones_like(least))[0].matrix
-    least = jnp.maximum(least, info.eps * jnp.minimum(damping, jnp.trace(gram)))
     whitener = solve_lower(lower, jnp.eye(len(y), dtype=y.dtype))
     metric = dot(whitener, whitener.T)
     y = Devices(y).map_columns(solve_rows, lower, y)

@@ -68,7 +68,7 @@ def square_root(
 
     def root(signs: Float[Array, " m"]) -> Float[Array, " m"]:
         parts = (_take(signs.astype(dtype), table) for table in tables)
-        images = [*map(jax.vmap(dot), parts, factors)]
+        images = [*map(jax.vmap(dot), parts, factors, strict=True)]
         return jnp.concatenate(images, axis=None)[order].astype(signs.dtype)
 
     return root

@@ -18,8 +18,8 @@ _CARRIED_SHARE = 0.25
 
 def recomputing(fn: Callable[[PyTree], PyTree], y: PyTree) -> Callable | None:
     """`fn` with `jax.checkpoint` around the body of each such loop, if it has any."""
-    closed, shapes, static = eqx.filter_make_jaxpr(lambda y: fn(y))(y)
-    if (rewritten := _rewritten(closed)) is closed:
+    jaxpr, shapes, static = eqx.filter_make_jaxpr(lambda y: fn(y))(y)
+    if (rewritten := _rewritten(jaxpr)) is jaxpr:
         return None
 
     def run(y: PyTree) -> PyTree:
@@ -29,10 +29,10 @@ def recomputing(fn: Callable[[PyTree], PyTree], y: PyTree) -> Callable | None:
     return run
 
 
-def _rewritten(closed: Any) -> Any:
-    """The closed jaxpr with those checkpoints, or itself if it needs none."""
+def _rewritten(jaxpr: Any) -> Any:
+    """The jaxpr jaxpr with those checkpoints, or itself if it needs none."""
     bodies = {}
-    for eqn in closed.jaxpr.eqns:
+    for eqn in jaxpr.eqns:
         if eqn.primitive.name == "jit":
             bodies[id(eqn)] = _rewritten(eqn.params["jaxpr"])
         elif eqn.primitive.name == "scan" and _is_over_points(eqn):
@@ -43,11 +43,11 @@ def _rewritten(closed: Any) -> Any:
         eqn.replace(params=eqn.params | {"jaxpr": bodies[id(eqn)]})
         if id(eqn) in bodies and bodies[id(eqn)] is not eqn.params["jaxpr"]
         else eqn
-        for eqn in closed.jaxpr.eqns
+        for eqn in jaxpr.eqns
     ]
-    if all(new is old for new, old in zip(eqns, closed.jaxpr.eqns, strict=True)):
-        return closed
-    return core.ClosedJaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)
+    if all(new is old for new, old in zip(eqns, jaxpr.eqns, strict=True)):
+        return jaxpr
+    return jaxpr.replace(eqns=eqns)
 
 
 def _is_over_points(scan: Any) -> bool:

@@ -107,7 +107,7 @@ def _seated(
         pads = [(0, max(map(len, rounds)) - len(x)) for x in rounds]
         padded = zip(tables, pads, strict=True)
         tables = [np.pad(x, ((0, 0), pad), constant_values=-1) for x, pad in padded]
-        return np.stack(tables), np.stack([*map(np.pad, rounds, pads)])
+        return np.stack(tables), np.stack([*map(np.pad, rounds, pads, strict=True)])
     places = np.flatnonzero(position >= 0)
     rounds, seats = np.divmod(position[places].astype(np.intp), buckets)
     # A point that has several places takes a column for each.

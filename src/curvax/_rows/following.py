@@ -75,7 +75,7 @@ def _is_chained(points: Points, labels: Labels, op: Operation) -> bool:
     most = longest_chain(len(live))
     if op.name == "concatenate" and len(counts):
         most = min(most, _UNEVEN * len(live) // len(counts))
-    return counts.max(initial=0) > max(SHORT_CHAIN, most)
+    return int(counts.max(initial=0)) > max(SHORT_CHAIN, most)
 
 
 def _unite_images(program: Program, points: Points) -> None:

@@ -188,13 +188,19 @@ def _take(labels: Labels, cuts: dict[int, slice]) -> Labels:
 
 def _slice(_: Points, op: Operation, known: Known) -> Outcome:
     strides = op.params["strides"] or [1] * known[0].ndim
-    cuts = map(slice, op.params["start_indices"], op.params["limit_indices"], strides)
+    cuts = map(
+        slice,
+        op.params["start_indices"],
+        op.params["limit_indices"],
+        strides,
+        strict=True,
+    )
     return [_take(known[0], dict(enumerate(cuts)))]
 
 
 def _split(_: Points, op: Operation, known: Known) -> Outcome:
     ends = np.cumsum(op.params["sizes"])
-    cuts = map(slice, ends - op.params["sizes"], ends)
+    cuts = map(slice, ends - op.params["sizes"], ends, strict=True)
     return [_take(known[0], {op.params["axis"]: cut}) for cut in cuts]
 
 

@@ -113,10 +113,10 @@ def run_groups(
                 new = jnp.where(chunk.new[:, None], rows.reshape(len(rows), -1), 0)
                 return chunk.into(total, chunk.of(total) + new)
 
-            return [*map(updated, totals, jax.vmap(added)(chunk.indices))]
+            return [*map(updated, totals, jax.vmap(added)(chunk.indices), strict=True)]
 
         totals = over_chunks(add, carry[0], buckets, chunk_size)
-        return totals, [*map(trips.into, carry[1], parts)]
+        return totals, [*map(trips.into, carry[1], parts, strict=True)]
 
     totals = [jnp.zeros((buckets, x.size), x.dtype) for x in loop.trip.starts]
     stacks = [jnp.zeros(x.shape, x.dtype) for x in loop.scan.outputs[len(totals) :]]

@@ -66,7 +66,7 @@ def by_point(op: Operation, sum_: Contraction, arrays: list[Array]) -> list[Arra
         place = sum_.axis - sum(axis < sum_.axis for axis in rest)
         return [jnp.moveaxis(jnp.sum(arrays[0], rest), place, 0)]
     if op.name == "conv_general_dilated":
-        return [*map(jnp.moveaxis, arrays, summed_axes(op), (0, 0))]
+        return [*map(jnp.moveaxis, arrays, summed_axes(op), (0, 0), strict=True)]
     contracted, batch = op.params["dimension_numbers"]
     pair = list(contracted[sum_.operand]).index(sum_.axis)
     arranged = []
@@ -90,7 +90,7 @@ def contract(
     if len(taken) == 1:
         return jnp.sum(taken[0], axis=0)
     if op.name == "conv_general_dilated":
-        return op(*map(jnp.moveaxis, taken, (0, 0), summed_axes(op)))[0]
+        return op(*map(jnp.moveaxis, taken, (0, 0), summed_axes(op), strict=True))[0]
     left, right = (
         jnp.moveaxis(x, 0, 1).reshape(x.shape[1], -1, x.shape[3]) for x in taken
     )

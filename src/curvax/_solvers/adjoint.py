@@ -7,7 +7,7 @@ inside wrappers that never call the solver's `postprocess`.
 
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -17,8 +17,6 @@ from jaxtyping import Array, Float, PyTree
 
 from .._linalg.hessian import HessianSolver
 from .._trees import dtype_of, ravel
-
-_Tree = TypeVar("_Tree")
 
 
 @eqx.filter_custom_jvp
@@ -56,7 +54,7 @@ def _implicit_derivative(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTre
 
 
 @eqx.filter_custom_jvp
-def as_value_of(value: _Tree, fn: Callable, *args: Any) -> _Tree:
+def as_value_of[Tree](value: Tree, fn: Callable, *args: Any) -> Tree:
     """`value`, which equals `fn(*args)`, with the derivative of that call."""
     return value
 

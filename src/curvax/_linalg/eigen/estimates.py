@@ -4,7 +4,6 @@ They are randomised, unless the matrix itself takes no more products than the sa
 """
 
 import math
-from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -23,8 +22,6 @@ from .quadrature import Function, Probes, Runs, lanczos_runs, mean_and_error
 _KEY_ENTRIES = 4  # A probe's two keys.
 # Past this size a dense eigensolve takes seconds, whatever products it saves.
 _MAX_DENSE = 2048
-
-T = TypeVar("T")
 
 
 class Estimate(eqx.Module):
@@ -197,7 +194,7 @@ def _is_skew(
     return asymmetry > allowed_asymmetry(jnp.max(jnp.abs(entries)), eps)
 
 
-def _if_symmetric(estimate: T, skew: Bool[Array, ""]) -> T:
+def _if_symmetric[T](estimate: T, skew: Bool[Array, ""]) -> T:
     return error_if(
         estimate,
         skew,

@@ -1,7 +1,7 @@
 """The part of block Lanczos that touches vectors of length n."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,8 +13,6 @@ from ..._trees import flat_mv
 from ..._workarounds import dot
 from .chebyshev import Filter
 from .recurrence import next_block
-
-T = TypeVar("T")
 
 # The share of random noise in a warm start, from which a missed eigenvector can grow.
 _WARM_NOISE = 1e-3
@@ -48,7 +46,7 @@ class Order(NamedTuple):
     projection: Float[Array, "m m+b"]
 
 
-def _when(condition: Bool[Array, ""], change: Callable[[T], T], value: T) -> T:
+def _when[T](condition: Bool[Array, ""], change: Callable[[T], T], value: T) -> T:
     """`lax.cond` without its copy of `value`."""
     body = lambda carry: (False, change(carry[1]))  # noqa: E731
     return jax.lax.while_loop(lambda carry: carry[0], body, (condition, value))[1]

@@ -5,7 +5,7 @@ well as under a JAX trace.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -16,8 +16,6 @@ from .base import Pairs, Tolerance, nothing_hidden
 from .chebyshev import Filter, filter_for, no_filter
 from .krylov import Order
 from .ritz import leading_eigh, magnitude
-
-T = TypeVar("T")
 
 # Steps from a fresh start after which the spectrum is surveyed for a better filter.
 _SURVEY_STEPS = 12
@@ -318,7 +316,7 @@ class Policy:
         unit = magnitude(rows)
         return unit * self.xp.linalg.norm(rows / unit, axis=1)
 
-    def _select(self, condition: Bool[Array, ""], yes: T, no: T) -> T:
+    def _select[T](self, condition: Bool[Array, ""], yes: T, no: T) -> T:
         def pick(a: Array, b: Array) -> Array:
             return a if a is b else self.xp.where(condition, a, b)
 

@@ -11,7 +11,7 @@ from jaxtyping import PyTree
 
 def working_bytes(fn: Callable, inputs: PyTree) -> int:
     """The most bytes of intermediate values that are alive at once, without fusion."""
-    return _peak(jax.make_jaxpr(fn)(inputs).jaxpr)
+    return _peak(jax.make_jaxpr(fn)(inputs))
 
 
 def _bytes(var: Any) -> int:

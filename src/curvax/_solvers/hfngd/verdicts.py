@@ -1,7 +1,6 @@
 """The reasons for which a solve ends."""
 
 from functools import partial
-from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -9,8 +8,6 @@ import jax.numpy as jnp
 import lineax as lx
 import optimistix as optx
 from jaxtyping import Array, ArrayLike, Bool
-
-_Member = TypeVar("_Member", bound=eqx.Enumeration)
 
 
 class STOP(eqx.Enumeration):
@@ -55,9 +52,9 @@ class STOP(eqx.Enumeration):
     )
 
 
-def first_that_holds(
-    *cases: tuple[Bool[ArrayLike, ""], _Member], otherwise: _Member = STOP.running
-) -> _Member:
+def first_that_holds[Member: eqx.Enumeration](
+    *cases: tuple[Bool[ArrayLike, ""], Member], otherwise: Member = STOP.running
+) -> Member:
     for holds, member in reversed(cases):
         otherwise = jax.tree.map(partial(jnp.where, holds), member, otherwise)
     return otherwise

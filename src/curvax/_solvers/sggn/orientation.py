@@ -23,7 +23,7 @@ def orient(
     turn = (slots + 7 * step) % neurons
     eligible = (turn[None] == slots[:count, None]) & active[None]
     terms = coefficients[:, None] * planes
-    eligible = eligible.astype(planes.dtype)
+    eligible = jnp.asarray(eligible, planes.dtype)
     rests = affine[None] + dot(combinations, dot(eligible, terms))
     costs = dot(rests[:, 1:] ** 2, fit.stiffness)
     best = jnp.argmin(costs)
