@@ -86,7 +86,7 @@ def is_on_plateau(
         change = jnp.where(dormant, jnp.where(index < 2, near, far), 0)
         residual = model.evaluate(change)
         moved = jnp.sqrt(model.loss_ratio(residual - model.residual))
-        explained = jnp.sum(columns * jnp.abs(change)) / model.unit
+        explained = curvature.reach(change) / model.unit
         matters |= moved > 2 * explained + 10 * curvature.rounding
         level |= (index < 2) & (model.loss_ratio(residual) <= 1 + share**2)
         return index + 1, matters, level

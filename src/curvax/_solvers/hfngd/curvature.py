@@ -163,6 +163,10 @@ class AbstractCurvature(eqx.Module):
         """The rank that J is known to have, by a wide margin over rounding."""
         return jnp.int32(0)
 
+    def reach(self, change: Unknowns) -> Scalar:
+        """A bound on ‖J·`change`‖."""
+        return jnp.sum(self.columns * jnp.abs(change))
+
     def sensitivities(self, weights: Unknowns, key: PRNGKeyArray) -> Residuals:
         """The norms of the rows of J·diag(`weights`), or estimates by differences."""
         model = self.model

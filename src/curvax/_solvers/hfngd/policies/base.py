@@ -5,12 +5,13 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from ...._trees import column_norms
+from ...._trees import column_norms, norm
 from ..controls.base import Step
 from ..curvature import AbstractCurvature
-from ..model import Count, Model, Unknowns
+from ..model import Count, Model, Scalar, Unknowns
 
 _COLUMN_PROBES = 4
 
@@ -31,6 +32,13 @@ class Approximation(eqx.Module):
     columns: Unknowns  # The norms of J's columns.
     kind: SKETCH
     data: Any = None
+
+
+class AbstractRoughCurvature(AbstractCurvature):
+    """Its `columns` come from a few probes, so some are far too small."""
+
+    def reach(self, change: Unknowns) -> Scalar:
+        return jnp.maximum(super().reach(change), norm(self.model.push(change)))
 
 
 class AbstractPolicy(eqx.Module):

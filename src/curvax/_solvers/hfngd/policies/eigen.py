@@ -17,7 +17,7 @@ from ...._trees import flat_mv
 from ..controls.base import Step
 from ..curvature import AbstractCurvature, PreconditionedSystem
 from ..model import Count, Flag, Model, Scalar, Unknowns
-from .base import AbstractPolicy, Approximation
+from .base import AbstractPolicy, AbstractRoughCurvature, Approximation
 
 # The basis, its products and two arrays of working space, in units of the basis.
 _COPIES = 4
@@ -150,7 +150,7 @@ def _swept(basis: _Basis, products: Float[Array, "capacity n"]) -> _Basis:
     return jax.lax.switch(index, [functools.partial(at_size, n) for n in sizes])
 
 
-class _Eigen(AbstractCurvature):
+class _Eigen(AbstractRoughCurvature):
     woodbury: WoodburyLinearOperator
     lift: Scalar  # What the complement of V gets on top of the damping.
 

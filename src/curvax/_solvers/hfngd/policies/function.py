@@ -15,7 +15,7 @@ from ...._trees import flat_mv
 from ...._workarounds import chunk_entries
 from ..curvature import AbstractCurvature, PreconditionedSystem
 from ..model import Model, Scalar, Unknowns
-from .base import SKETCH, AbstractPolicy, Approximation
+from .base import SKETCH, AbstractPolicy, AbstractRoughCurvature, Approximation
 
 Preconditioner = Callable[[GaussNewtonLinearOperator], lx.AbstractLinearOperator]
 
@@ -39,7 +39,7 @@ class _AbstractFunctionPolicy(AbstractPolicy):
         return _Unfactored(model, approximation.columns, scale, rank, self), state, 0
 
 
-class _Unfactored(AbstractCurvature):
+class _Unfactored(AbstractRoughCurvature):
     policy: _AbstractFunctionPolicy
 
     def damped(self, damping: Scalar) -> PreconditionedSystem:
