@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 
 import pytest
 
@@ -25,9 +26,25 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 _FLAGS = [
     "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter",
     "--xla_gpu_autotune_level=0",
 ]
 os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        mark = item.get_closest_marker("slow")
+        but = mark and mark.kwargs.get("but")
+        return mark and not (but and re.search(but, item.callspec.id))
+
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=[x for x in items if is_slow(x)])
+        items[:] = [x for x in items if not is_slow(x)]
 
 
 @pytest.fixture

@@ -38,6 +38,7 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("example", [levenberg_marquardt, own_loop])
+@pytest.mark.slow(but="own_loop")
 def test_the_operators_train_a_network_in_other_solvers(example):
     residuals, params, args, error = poisson.problem(KEY, hidden=(16,))
     assert error(example.train(residuals, params, args, steps=50)) < error(params) / 10
@@ -53,6 +54,7 @@ def test_the_operators_train_a_network_in_other_solvers(example):
         (vorticity, 101_500),
     ],
 )
+@pytest.mark.slow(but="poisson|kovasznay")
 def test_a_problem_has_the_papers_size_and_a_picture(example, count, tmp_path):
     params = jax.eval_shape(lambda: example.problem(KEY, **example.PAPER).params)
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == count
@@ -107,6 +109,7 @@ def test_the_allen_cahn_reference_has_converged_to_the_right_solution():
 
 
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_the_command_trains_a_network_on_a_grid(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["klein_gordon", "--checkpoint", "run.zip"])
@@ -125,6 +128,7 @@ def test_the_command_trains_a_network_on_a_grid(monkeypatch, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
+@pytest.mark.slow(but="README|training|optax|lemma|eigensolvers|row-sketch")
 def test_the_code_of_a_page_passes_its_own_assertions(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     assert "assert" in code_of(page)

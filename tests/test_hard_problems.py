@@ -171,6 +171,7 @@ def test_a_problem_has_a_picture(name, tmp_path):
     assert imread(tmp_path / "a.png").std() > 0.1
 
 
+@pytest.mark.slow
 def test_the_command_trains_on_fresh_points_and_draws(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     arguments = ["easy-poisson", "--hidden", "10", "--points", "100", "--fresh", "10"]

@@ -425,6 +425,7 @@ UNCHECKED_DERIVATIVES = ["SketchedPCG", *MINIMISERS]
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("name", ENTRIES)
+@pytest.mark.slow(but="(?<!line)(?<!Iteration)(?<!skew inverse)-float32")
 def test_jit_vmap_jvp_and_grad(name, dtype):
     def transformed(x, direction, key):
         def ours(x):
@@ -465,6 +466,7 @@ def compilations():
 
 
 @pytest.mark.parametrize("name", ENTRIES)
+@pytest.mark.slow(but="^(?!SgGN|HFNGD dense)")
 def test_a_plain_call_compiles_once_and_repeats_itself(name, compilations):
     ours, data, keys = ENTRIES[name].ours, list(jnp.asarray(DATA)), list(KEYS)
     first = ours(data[0], keys[0])
@@ -483,6 +485,7 @@ def test_a_plain_call_compiles_once_and_repeats_itself(name, compilations):
     ],
     ids=["paper", "slides"],
 )
+@pytest.mark.slow
 def test_the_published_methods_cannot_hang_under_vmap(entry):
     compiled = jax.jit(jax.vmap(entry.ours)).lower(DATA, KEYS).compile()
     assert not racing_lapack_calls(compiled)
@@ -520,6 +523,7 @@ def test_the_guards_see_what_they_look_for(compilations):
 # What optimistix wraps round a minimiser. HFNGD's are in its test_adjoints.py.
 
 
+@pytest.mark.slow
 def test_sggn_with_aux_in_best_so_far_and_root_find():
     def fn(network, samples):
         return cx.shallow_residuals(network, samples), network.constant
@@ -557,6 +561,7 @@ def sggn_gradient(adjoint):
     [optx.ImplicitAdjoint(), optx.RecursiveCheckpointAdjoint()],
     ids=["implicit", "checkpointed"],
 )
+@pytest.mark.slow
 def test_sggn_with_an_adjoint(adjoint):
     values, jacobians = truth("SgGN line")
     gradient = sggn_gradient(adjoint)

@@ -126,6 +126,7 @@ def test_a_loop_without_jit_sees_each_batch_and_compiles_once(caplog):
 
 
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_a_chain_trains_a_network_inside_scan_and_leaves_frozen_weights_alone():
     model = eqx.nn.MLP("scalar", "scalar", 12, 2, jnp.tanh, key=jax.random.key(0))
     weights, static = eqx.partition(model, eqx.is_inexact_array)

@@ -35,6 +35,7 @@ def test_any_solver_converges_with_a_history(solver, capsys):
     assert "Converged" in printed.out and "loss" in printed.err
 
 
+@pytest.mark.slow
 def test_sggn_trains_in_the_loop():
     x = np.linspace(0, 1, 50)
     samples = cx.Samples(x[:, None], np.abs(x - 0.3))

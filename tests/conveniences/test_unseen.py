@@ -42,12 +42,30 @@ def fit(data=None, start=START, **kwargs):
 
 
 def test_fresh_points_keep_a_network_from_jumping_between_them():
-    """On fixed points it ends at u = 0. `benchmarks.pitfalls` has a larger network."""
+    """On fixed points it ends at u = 0."""
     (*problem, error), training = pitfalls.logistic(jax.random.key(0), (8, 8))
     run = cx.train(problem[0], cx.HFNGD(), *problem[1:], **training, progress=False)
     assert run.outcome == cx.OUTCOME.converged and error(run.value) < 1e-7
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
+@pytest.mark.parametrize("seed", range(5))
+def test_fresh_points_solve_the_logistic_equation_from_every_seed(seed):
+    (*problem, error), training = pitfalls.logistic(jax.random.key(seed))
+    run = cx.train(problem[0], cx.HFNGD(), *problem[1:], **training, progress=False)
+    assert run.outcome == cx.OUTCOME.converged and error(run.value) < 1e-7
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
+def test_fresh_points_keep_a_network_right_at_a_reentrant_corner():
+    (*problem, error), training = pitfalls.l_shape(jax.random.key(0))
+    run = cx.train(problem[0], cx.HFNGD(), *problem[1:], **training, progress=False)
+    assert run.reason == "validation" and error(run.value) <= 3e-3
+
+
+@pytest.mark.slow
 def test_validation_keeps_a_network_from_fitting_noise():
     (*problem, error), training = pitfalls.noisy(jax.random.key(0))
     run = cx.train(problem[0], cx.HFNGD(), *problem[1:], **training, patience=25)
@@ -244,6 +262,7 @@ def test_a_run_resumes_exactly_and_its_verdict_holds_for_its_own_settings(tmp_pa
 @pytest.mark.parametrize(
     "solver", [cx.HFNGD(), optx.LevenbergMarquardt(0, 0)], ids=["HFNGD", "LM"]
 )
+@pytest.mark.slow(but="HFNGD")
 def test_least_squares_trains_on_fresh_points_as_train_does(solver):
     data, settings = noisy(jax.random.key(7)), {"resample": noisy, "patience": 25}
     with jax.numpy_dtype_promotion("standard"):

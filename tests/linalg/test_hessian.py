@@ -92,6 +92,7 @@ def derivatives(system):
 
 
 @sizes
+@pytest.mark.slow(but="^dense$")
 def test_the_derivative_of_a_singular_solve_is_the_pseudoinverses(size):
     rng = np.random.default_rng(0)
     factor, change = rng.normal(size=(2, size, 7)) * np.linspace(1, 3, size)[:, None]
@@ -112,6 +113,7 @@ def test_the_derivative_of_a_singular_solve_is_the_pseudoinverses(size):
 
 
 @sizes
+@pytest.mark.slow
 def test_the_derivative_of_a_regular_solve_in_any_units(size):
     matrix, b = with_spectrum(np.linspace(0.1, 1, size))
     change, units = np.add.outer(b, b) / size, np.logspace(-9, 9, size)

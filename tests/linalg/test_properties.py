@@ -80,6 +80,7 @@ def test_pcg(n, dtype):
 
 @precisions
 @pytest.mark.parametrize(("n", "count"), [(2, 200), (9, 200), (257, 2)])
+@pytest.mark.slow(but="^(?!257)")
 def test_hessian_solver(n, count, dtype):
     eps, a = np.finfo(dtype).eps, symmetric_matrices(count, n, dtype, definite=False)
     b = np.concatenate([vectors(a, dtype, consistent) for consistent in (True, False)])
@@ -103,6 +104,7 @@ def test_hessian_solver(n, count, dtype):
 
 @precisions
 @pytest.mark.parametrize("shape", [(2, 2), (3, 7), (40, 6)], ids=str)
+@pytest.mark.slow(but="float64")
 def test_sketched_pcg(shape, dtype):
     eps, a = np.finfo(dtype).eps, matrices(200, *shape, dtype)
     b = np.concatenate([vectors(a, dtype, consistent) for consistent in (True, False)])
@@ -119,6 +121,7 @@ def test_sketched_pcg(shape, dtype):
 
 
 @solvers
+@pytest.mark.slow(but="^PCG$")
 def test_lineax_can_invert_and_differentiate_with_it(solver):
     a, b = np.array([[2.0, 1], [1, 3]]), np.array([1.0, 2])
 

@@ -12,6 +12,7 @@ RNG = np.random.default_rng(0)
 
 
 @pytest.mark.parametrize("shape", [(200, 30), (30, 30), (30, 200)])
+@pytest.mark.slow(but="[01]")
 def test_it_applies_the_pseudoinverse(shape):
     matrix, b = RNG.normal(size=shape), RNG.normal(size=shape[0])
     x = lx.linear_solve(lx.MatrixLinearOperator(matrix), b, cx.SketchedPCG()).value
@@ -20,6 +21,7 @@ def test_it_applies_the_pseudoinverse(shape):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.slow(but="^float32$")
 def test_units_of_the_unknowns_do_not_matter(dtype):
     matrix, b = RNG.normal(size=(100, 10)), RNG.normal(size=100)
     units = np.logspace(-9, 9, 10)
@@ -29,6 +31,7 @@ def test_units_of_the_unknowns_do_not_matter(dtype):
     assert_allclose(np.asarray(x) * units, np.linalg.lstsq(matrix, b)[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_damping_rows_stay_out_of_the_sketch(optimised):
     """20,000 unknowns, of which the damping hides all but 30, and a sketch of 100."""
     jacobian = 0.7 ** np.arange(200)[:, None] * RNG.normal(size=(200, 20_000)) / 140
@@ -50,6 +53,7 @@ def test_damping_rows_stay_out_of_the_sketch(optimised):
     assert 2 * steps(1) < steps(-1)
 
 
+@pytest.mark.slow
 def test_inside_levenberg_marquardt():
     t = np.linspace(0, 800, 40)
 
@@ -89,6 +93,7 @@ def test_every_regular_matrix_of_entries_from_one_to_six():
     assert_allclose(x, 1, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_a_success_on_a_nearly_singular_wide_matrix_has_a_small_residual():
     rng = np.random.default_rng(0)
     left, _, right = np.linalg.svd(rng.normal(size=(100, 2000)), full_matrices=False)
@@ -100,6 +105,7 @@ def test_a_success_on_a_nearly_singular_wide_matrix_has_a_small_residual():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f8", 1e-9), ("f4", 1e-4)])
+@pytest.mark.slow(but="f4")
 def test_rows_that_collide_in_the_sketch(dtype, tolerance):
     """Only 100 rows count, so two in one bucket cost the sketch a rank."""
     mixed = np.linalg.qr(np.random.default_rng(0).normal(size=(100, 100)))[0]

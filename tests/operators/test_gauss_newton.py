@@ -85,6 +85,7 @@ METRICS = {
 
 
 @pytest.mark.parametrize("name", METRICS)
+@pytest.mark.slow(but="^(weights|softmax)")
 def test_the_sketch_and_the_diagonal_include_the_metric(name):
     (make, batched), (fn, y, jacobian) = METRICS[name], classifier(24, 3)
 
@@ -135,6 +136,7 @@ def test_blocks_are_found_among_more_classes_than_points():
     assert eqx.filter_eval_shape(operator.sketch, 8, key=KEY).kind == "batched"
 
 
+@pytest.mark.slow
 def test_the_sketch_preconditions_a_classifier():
     fn, y, jacobian = classifier(200, 4, width=24)
     p = np.asarray(jax.nn.softmax(fn(y)))
@@ -204,6 +206,7 @@ ONE_MODE = {
 
 
 @pytest.mark.parametrize("name", ONE_MODE)
+@pytest.mark.slow(but="^(?!.*diffrax)")
 def test_one_mode_of_differentiation_is_enough(name):
     y, decay = jnp.array([2.0, 0.7]), np.exp(-0.7 * TIMES)
     jacobian = np.stack([decay, -2 * TIMES * decay], axis=1)

@@ -102,6 +102,7 @@ def assert_pairs_close(pairs, tolerance):
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.slow(but="gauss|gram")
 def test_products_and_algebra(name):
     def pairs(x):
         operator, dense = ALL[name](x)
@@ -128,6 +129,7 @@ def test_dense_forms_across_blocks_of_columns(n):
 
 
 @pytest.mark.parametrize("name", DEFINITE)
+@pytest.mark.slow(but="gauss|gram")
 def test_lineax_solves_with_it(name):
     @eqx.filter_jit
     def pairs(x):

@@ -223,11 +223,13 @@ def test_sketch_is_signs_times_jacobian(layers, ending, shape, rank):
     st.sampled_from(["mean", "integrals", "indexed", "running"]),
     st.sampled_from([1, 7, 100]),
 )
+@pytest.mark.slow
 def test_cuts_and_loops_are_exact_together(layers, ending, rank):
     check(*composed(layers, ending, 70, 2), rank)
 
 
 @pytest.mark.parametrize("ending", ["columns", "joined", "twice"])
+@pytest.mark.slow(but="^columns$")
 def test_row_wise_operations_keep_the_batch(ending):
     assert check(*composed(ROW_WISE, ending, 24, 3), 8, ending == "joined") == "batched"
 
@@ -315,11 +317,13 @@ WRITTEN = {
 
 
 @pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.slow(but="^(?!.*gather)|^gather")
 def test_what_users_write_is_batched(name):
     assert check(WRITTEN[name], PARAMS, 16, name == "two gathers") == "batched"
 
 
 @pytest.mark.parametrize("size", [None, 20])
+@pytest.mark.slow(but="^None$")
 def test_a_long_loop_runs_in_groups(size, monkeypatch):
     monkeypatch.setattr("curvax._rows.plan.LOOP_ENTRIES", 2**13)
     monkeypatch.setattr("curvax._operators.sketch.USUAL_RANK", 256)
@@ -396,6 +400,7 @@ def test_a_term_that_falls_back_costs_its_own_rows():
     ],
     ids=["forward", "nested", "equinox", "grad"],
 )
+@pytest.mark.slow(but="nested")
 def test_physics_informed_residuals_are_batched(make):
     residuals, params, args, _ = make()
     args = jax.tree.map(lambda x: x[:20], args)
@@ -411,6 +416,7 @@ def test_physics_informed_residuals_are_batched(make):
     ],
     ids=["cube", "slab", "deeponet"],
 )
+@pytest.mark.slow
 def test_a_grid_is_sketched_by_slices_that_fill_the_rows(make):
     residuals, params, args, _ = make()
 

@@ -27,7 +27,7 @@ from .._trees import (
 )
 from .base import AbstractSymmetricOperator, conformed
 from .cgls import LeastSquaresStep, cgls
-from .jacobian import ScaledJacobian, flat_products, linearise
+from .jacobian import ScaledJacobian, flat_products, linearise, transposed_mv
 from .metric import blocks_of
 from .sketch import RowSketch, diagonal_by_rows, plan_of, weighted_sketch
 
@@ -204,7 +204,7 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
             image = jax.tree.map(lambda w, x: w.astype(x.dtype), weighted, image)
         return jax.tree.map(
             lambda g, v: g + self.damping.astype(v.dtype) * v,
-            self.jacobian.T.mv(image),
+            transposed_mv(self.jacobian, image),
             vector,
         )
 

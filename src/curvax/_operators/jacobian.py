@@ -122,6 +122,15 @@ class ScaledJacobian(lx.ComposedLinearOperator):
         return matrix * ravel(self.operator2.diagonal).astype(matrix.dtype)[None]  # pyright: ignore
 
 
+def transposed_mv(
+    jacobian: lx.AbstractLinearOperator, w: PyTree[Array]
+) -> PyTree[Array]:
+    """Jᵀw. To compose the transposes, lineax would put traced arrays in a cache."""
+    if isinstance(jacobian, ScaledJacobian):
+        return jacobian.operator2.mv(transposed_mv(jacobian.operator1, w))
+    return jacobian.T.mv(w)
+
+
 def flat_products(jacobian: lx.AbstractLinearOperator) -> tuple[Callable, Callable]:
     """v ↦ Jv and w ↦ Jᵀw on flat vectors, which are whole on every device."""
     if isinstance(jacobian, ScaledJacobian):

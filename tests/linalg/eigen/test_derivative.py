@@ -14,6 +14,7 @@ KEY = jax.random.key(0)
     [(cx.Lanczos, 4, 1), (cx.OrthogonalIteration, 4, 2), (cx.Lanczos, 100, 1)],
 )
 @pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+@pytest.mark.slow(but="jacfwd")
 def test_copies_that_were_not_asked_about_do_no_harm(solver, n, k, mode):
     coupling = np.zeros((n, n))
     coupling[0, 1] = coupling[1, 0] = 1

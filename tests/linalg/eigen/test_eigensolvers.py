@@ -47,6 +47,7 @@ def laplacian_spectrum(side, dimensions):
 
 
 @both
+@pytest.mark.slow(but="^Lanczos$")
 def test_every_copy_of_a_repeated_eigenvalue_is_found(solver, optimised):
     for seed in range(50):
         check(solver()(diagonal(TENS), 4, key=jax.random.key(seed)), TENS)
@@ -57,6 +58,7 @@ def test_every_copy_of_a_repeated_eigenvalue_is_found(solver, optimised):
     ("spectrum", "k"),
     [(np.ones(N), 3), (np.zeros(N), 3), (LOW_RANK, 2), (LOW_RANK, 5), (TENS, 4)],
 )
+@pytest.mark.slow(but="Lanczos")
 def test_breakdown_in_either_precision_and_at_any_scale(solver, spectrum, k):
     check(solver()(diagonal(spectrum), k, key=KEY), spectrum)
     for scale in (1, 1e30, 1e-30):
@@ -101,6 +103,7 @@ def test_indefinite_spectra_with_copies(solver, levels, copies, seed):
         np.r_[1 + 1e-9 * np.arange(8), np.linspace(0.99, 0, 4088)],
     ],
 )
+@pytest.mark.slow(but="[0-3]")
 def test_crowded_spectra(spectrum):
     check(cx.Lanczos()(diagonal(spectrum), 20, key=KEY), spectrum)
 
@@ -119,6 +122,7 @@ def test_a_decaying_spectrum_takes_few_more_products_than_pairs():
 
 @both
 @pytest.mark.parametrize("name", ["bcsstk03", "gr_30_30"])
+@pytest.mark.slow(but="Lanczos")
 def test_reference_matrices(solver, name, reference_data):
     sparse = scipy.io.mmread(
         reference_data / "matrices" / f"{name}.mtx", spmatrix=False
@@ -147,6 +151,7 @@ def test_a_warm_start_saves_products_and_cannot_mislead(solver):
 
 
 @both
+@pytest.mark.slow(but="Lanczos")
 def test_an_unconverged_answer_says_so(solver):
     spectrum = np.linspace(1, 0, N)
     for steps in (1, 12, 20):

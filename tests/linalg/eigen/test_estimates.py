@@ -56,6 +56,7 @@ def assert_covers(estimate, truth, errors=4.5):
 
 @spectra
 @either_way
+@pytest.mark.slow(but="^(?!.*even)")
 def test_the_errors_cover_the_truth(spectrum, n):
     spectrum = spectrum(n)
     operator, shifted = with_cosines(spectrum), spectrum + DAMPINGS[:, None]
@@ -71,6 +72,7 @@ def test_the_errors_cover_the_truth(spectrum, n):
 
 @spectra
 @either_way
+@pytest.mark.slow(but="exact")
 def test_the_density_is_that_of_the_smoothed_spectrum(spectrum, n):
     spectrum = spectrum(n) - spectrum(n).mean() / 2
     density = cx.estimate_density(with_cosines(spectrum), key=KEY)
@@ -83,6 +85,7 @@ def test_the_density_is_that_of_the_smoothed_spectrum(spectrum, n):
     np.testing.assert_allclose(np.trapezoid(value, points), 1, atol=0.02)
 
 
+@pytest.mark.slow
 def test_the_errors_are_neither_too_small_nor_too_large(with_spectrum):
     spectrum = SPECTRA["even"](N)
     operator = with_spectrum(spectrum)
@@ -159,6 +162,7 @@ def test_an_exact_estimate_has_exact_derivatives_at_repeated_eigenvalues(with_sp
 
 @every_estimate
 @pytest.mark.parametrize("n", [12, N], ids=["exact", "sampled"])
+@pytest.mark.slow(but="exact")
 def test_under_jit_it_takes_python_numbers_and_refuses_asymmetry(estimate, n):
     @jax.jit
     def value(matrix):

@@ -27,6 +27,7 @@ solvers = pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
 
 @precisions
 @solvers
+@pytest.mark.slow(but="Lanczos")
 def test_the_top_pairs(solver, dtype):
     def solve(matrix, seed):
         operator = lx.MatrixLinearOperator(matrix, lx.symmetric_tag)

@@ -50,6 +50,7 @@ def slopes():
 @pytest.mark.parametrize(
     "adjoint", [optx.ImplicitAdjoint(), MATRIX_FREE], ids=["default", "matrix-free"]
 )
+@pytest.mark.slow(but="default")
 def test_both_modes_through_the_implicit_adjoint(adjoint, slopes):
     def rate(tilt):
         return fit_decay(tilt, adjoint=adjoint).value["rate"]
@@ -58,6 +59,7 @@ def test_both_modes_through_the_implicit_adjoint(adjoint, slopes):
     assert_allclose(jax.grad(rate)(0.0), slopes[0], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_checkpointed_adjoint_covers_value_aux_and_loss(slopes):
     def outputs(tilt):
         fit = fit_decay(tilt, adjoint=CHECKPOINTED)
@@ -67,6 +69,7 @@ def test_the_checkpointed_adjoint_covers_value_aux_and_loss(slopes):
     assert_allclose(jax.jacrev(outputs)(0.0), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_best_so_far_keeps_the_checkpointed_derivative(slopes):
     def outputs(tilt):
         solver = optx.BestSoFarLeastSquares(cx.HFNGD())
@@ -77,6 +80,7 @@ def test_best_so_far_keeps_the_checkpointed_derivative(slopes):
 
 
 @ours
+@pytest.mark.slow
 def test_roots_of_a_closure_in_float32_even_from_the_root(adjoint):
     def cube_root(a, start):
         return optx.root_find(
@@ -91,6 +95,7 @@ def test_roots_of_a_closure_in_float32_even_from_the_root(adjoint):
 
 
 @ours
+@pytest.mark.slow
 def test_redundant_unknowns_leave_the_prediction_differentiable(adjoint):
     def product(data):
         def residual(p, data):
@@ -127,6 +132,7 @@ def test_steps_by_hand_see_what_the_residual_closes_over():
 
 
 @ours
+@pytest.mark.slow
 def test_a_large_solution_is_differentiated_without_a_matrix(adjoint):
     n = 20_000
     truth, weights = np.random.default_rng(0).uniform(-1, 1, size=(2, n))

@@ -48,6 +48,7 @@ def allocated(*problem):
     ],
     ids=["wide", "gather", "laplacian", "grid"],
 )
+@pytest.mark.slow(but="wide")
 def test_a_step_keeps_to_the_budget_and_makes_use_of_it(make, budget):
     assert budget / 10 < allocated(cx.HFNGD(memory=budget), *make()) <= budget
 
@@ -61,6 +62,7 @@ def size_needed(policy, *problem):
 @pytest.mark.parametrize(
     "policy", [None, cx.DiagonalPolicy()], ids=["sketch", "diagonal"]
 )
+@pytest.mark.slow(but="^sketch$")
 def test_a_refusal_gives_the_size_that_is_enough(policy):
     needed = size_needed(policy, *wide())
     assert allocated(cx.HFNGD(policy=policy, memory=needed), *wide()) <= needed
@@ -82,6 +84,7 @@ def with_features(y, x):
 
 
 @pytest.mark.parametrize("residuals", [rematerialised, with_features])
+@pytest.mark.slow
 def test_values_that_the_linearisation_does_not_keep_are_counted(residuals):
     problem = residuals, jnp.ones(2), jnp.ones(2000)
     needed = size_needed(None, *problem)

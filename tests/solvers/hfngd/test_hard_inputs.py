@@ -38,12 +38,14 @@ sizes = pytest.mark.parametrize("size", [1, 40])
 
 
 @sizes
+@pytest.mark.slow(but="^40$")
 def test_a_trial_outside_the_domain_is_rejected(size):
     solution = solve(lambda x: jnp.log(x) + 5, jnp.full(size, 0.5))
     assert_allclose(solution.value, np.exp(-5), rtol=1e-9)
 
 
 @sizes
+@pytest.mark.slow
 def test_neither_the_start_nor_the_units_matter(size):
     for start, factor in [(1e-12, 1.0), (0.0, 1.0), (1.0, 1e-12), (1.0, 1e12)]:
         solution = solve_shifted(np.full(size, start), np.full(size, 7.0), factor)
@@ -52,6 +54,7 @@ def test_neither_the_start_nor_the_units_matter(size):
 
 
 @pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.slow
 def test_a_tolerance_below_rounding_stops_and_keeps_float32(x64):
     with jax.enable_x64(x64):
         t, y = jnp.arange(5, dtype="float32"), jnp.array([1, 3, 2, 5, 4], "float32")
@@ -66,6 +69,7 @@ def test_a_tolerance_below_rounding_stops_and_keeps_float32(x64):
 
 
 @sizes
+@pytest.mark.slow
 def test_a_function_with_only_a_reverse_rule(size):
     cube = jax.custom_vjp(lambda x: x**3)
     cube.defvjp(lambda x: (x**3, x), lambda x, g: (3 * x**2 * g,))
@@ -83,6 +87,7 @@ def test_pytrees_come_back_whole():
 
 
 @pytest.mark.parametrize("size", [2, 40])
+@pytest.mark.slow
 def test_one_residual_gives_the_shortest_step(size):
     solution = solve(lambda p: jnp.sum(p) - size, jnp.zeros(size))
     assert_allclose(solution.value, 1, rtol=1e-6)
@@ -104,6 +109,7 @@ def test_nan_in_the_data_is_a_named_failure(size):
 
 
 @sizes
+@pytest.mark.slow(but="^1$")
 def test_a_wall_of_nan_is_a_stall_that_keeps_the_last_good_iterate(size):
     def residual(x):
         return jnp.where(x < 1, x - 2, jnp.nan)
@@ -129,6 +135,7 @@ def parabola(x, offset):
 
 @pytest.mark.parametrize("offset", [0, 1])
 @sizes
+@pytest.mark.slow(but="^1-0$")
 def test_a_minimum_where_the_jacobian_vanishes(size, offset):
     start = jnp.linspace(1, 2, size)
     solution = optx.least_squares(parabola, default(start), start, np.float64(offset))
@@ -136,12 +143,14 @@ def test_a_minimum_where_the_jacobian_vanishes(size, offset):
 
 
 @sizes
+@pytest.mark.slow(but="^1$")
 def test_a_far_start_does_not_pass_for_convergence(size):
     solution = solve(lambda x: jnp.exp(x) - 2, jnp.full(size, 60.0))
     assert_allclose(solution.value, np.log(2), rtol=1e-9)
 
 
 @pytest.mark.parametrize("size", [8, 60])
+@pytest.mark.slow(but="^8$")
 def test_unknowns_in_wildly_different_units(size):
     rng = np.random.default_rng(0)
     matrix, data = rng.normal(size=(300, size)), rng.normal(size=300)
@@ -152,6 +161,7 @@ def test_unknowns_in_wildly_different_units(size):
 
 
 @pytest.mark.parametrize("policy", [None, cx.SketchPolicy()], ids=["default", "sketch"])
+@pytest.mark.slow(but="^default$")
 def test_ill_conditioning_gives_the_minimum_or_a_failure(policy):
     rng = np.random.default_rng(0)
     left, _, right = np.linalg.svd(rng.normal(size=(200, 50)), full_matrices=False)
@@ -170,6 +180,7 @@ def test_ill_conditioning_gives_the_minimum_or_a_failure(policy):
 
 
 @pytest.mark.parametrize("size", [2, 40])
+@pytest.mark.slow(but="^2$")
 def test_redundant_unknowns_do_not_drift(size):
     rng = np.random.default_rng(0)
     matrix = np.tile(rng.normal(size=(100, size // 2)), 2)
@@ -180,6 +191,7 @@ def test_redundant_unknowns_do_not_drift(size):
     assert np.abs(solution.value).max() < 10
 
 
+@pytest.mark.slow
 def test_an_offset_does_not_make_the_residual_negligible():
     x = np.linspace(-1, 1, 200)
 
@@ -230,6 +242,7 @@ RUNAWAYS = {
         ("valley", "f8", 40),
     ],
 )
+@pytest.mark.slow(but="^valley-f8-0$")
 def test_a_start_that_leads_to_infinity(name, dtype, spare):
     model, truth, starts = RUNAWAYS[name]
     t, data = T.astype(dtype), np.asarray(model(truth, T), dtype)
@@ -282,6 +295,7 @@ def test_a_large_residual():
 
 
 @pytest.mark.parametrize("size", [6, 20, 40])
+@pytest.mark.slow
 def test_a_nonlinear_fit_does_not_depend_on_any_unit(size):
     rng = np.random.default_rng(0)
     matrix = rng.normal(size=(100, size)) / size**0.5

@@ -94,6 +94,7 @@ def exact(x):
 )
 @jax.numpy_dtype_promotion("standard")
 @jax.numpy_rank_promotion("allow")
+@pytest.mark.slow(but="equinox")
 def test_laplaces_equation(model, laplacian):
     params, apply = model()
 
@@ -123,6 +124,7 @@ def test_laplaces_equation(model, laplacian):
     assert relative_error(*sketched_product_both_ways(params)) < 1e-12
 
 
+@pytest.mark.slow
 def test_chunks_a_constraint_a_mean_and_a_gather_train_with_a_batched_sketch():
     params, apply = plain()
     mesh = jax.sharding.Mesh(jax.devices()[:1], "points")
@@ -141,6 +143,7 @@ def test_chunks_a_constraint_a_mean_and_a_gather_train_with_a_batched_sketch():
     assert np.abs(jax.vmap(apply, (None, 0))(fit.value, x) - target).max() < 1e-4
 
 
+@pytest.mark.slow
 def test_a_step_on_chunks_holds_a_fraction_of_their_linearisation():
     params = networks.init_mlp(KEY, [2, 32, 32, 1])
     points, budget = jax.ShapeDtypeStruct((200_000, 2), float), 2**27

@@ -9,6 +9,7 @@ from benchmarks import nist
 
 
 @pytest.mark.parametrize("name", nist.MODELS)
+@pytest.mark.slow(but="MGH|Thurber|Rat")
 def test_six_certified_digits_from_both_starts(name, reference_data):
     path = reference_data / "nist" / f"{name}.dat"
     if not path.exists():

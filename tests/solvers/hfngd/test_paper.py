@@ -31,6 +31,7 @@ def steps(solver, fn, y, count):
 
 
 @pytest.mark.parametrize("setting", [cx.HFNGD.paper, cx.HFNGD.ugnng, cx.HFNGD.dgnng])
+@pytest.mark.slow(but="^paper$")
 def test_a_step_is_the_damped_direction_with_a_line_search(setting):
     def fn(y, _):
         return jnp.sinh(MATRIX @ y) - 4 * DATA, None

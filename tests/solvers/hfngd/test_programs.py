@@ -59,6 +59,7 @@ def recovers(model, size):
 
 @pytest.mark.parametrize("size", [3, 40])
 @pytest.mark.parametrize("model", [scanned, branched, looped])
+@pytest.mark.slow(but="looped-3$")
 def test_control_flow_from_an_integer_start(model, size):
     recovers(model, size)
 
@@ -73,11 +74,13 @@ def test_a_large_residual_with_no_reverse_mode_gets_the_dense_policy():
     [diffrax.RecursiveCheckpointAdjoint(), diffrax.ForwardMode()],
     ids=["reverse", "forward"],
 )
+@pytest.mark.slow(but="reverse-3$")
 def test_an_ode_solve(adjoint, size):
     with jax.numpy_dtype_promotion("standard"):
         recovers(integrated(adjoint), size)
 
 
+@pytest.mark.slow
 def test_an_adaptive_ode_fit_with_the_option_that_other_solvers_need():
     times = np.linspace(0, 3, 20)
 

@@ -39,6 +39,7 @@ def assert_agree(found, alone):
     assert_allclose(found["value"], alone["value"], atol=1e-7)
 
 
+@pytest.mark.slow
 def test_four_devices_agree_with_one_and_none_holds_the_sketch(alone, tmp_path):
     (found,) = run_together(tmp_path, 4)
     assert_agree(found, alone)

@@ -22,6 +22,7 @@ def decay(p, data):
 
 
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.slow
 def test_the_bare_call_trains_kovasznay_flow():
     residuals, params, args, error = kovasznay.problem(jax.random.key(7), width=16)
     solution = optx.least_squares(residuals, cx.HFNGD(), params, args)
@@ -72,6 +73,7 @@ def test_a_control_names_its_bad_argument(control, name, value):
         control(**{name: value})
 
 
+@pytest.mark.slow
 def test_a_float32_network_under_vmap():
     residuals, params = sine_fit("float32")
 
@@ -135,6 +137,7 @@ def test_rows_that_mix_fall_back_and_say_so():
     ],
     ids=lambda part: type(part).__name__,
 )
+@pytest.mark.slow(but="Eigen|Diagonal")
 def test_any_policy_works_with_any_control(policy, control):
     data = 3 * np.exp(-1.5 * T) + np.random.default_rng(0).normal(size=30) / 50
     peer = optx.LevenbergMarquardt(1e-12, 1e-12)
@@ -149,6 +152,7 @@ def test_any_policy_works_with_any_control(policy, control):
     [(3, None), (14, None), (14, cx.BoldControl())],
     ids=["few", "more", "bold"],
 )
+@pytest.mark.slow
 def test_the_dense_policy_makes_no_batched_lapack_call(size, control):
     """Two of those at once can deadlock."""
     rng = np.random.default_rng(0)
@@ -168,6 +172,7 @@ def test_the_dense_policy_makes_no_batched_lapack_call(size, control):
 
 
 @pytest.mark.parametrize("shape", [(30, 5), (3, 5), (30, 15), (7, 15)], ids=str)
+@pytest.mark.slow(but=r"^\(30, 5\)$")
 def test_dense_solves_are_the_damped_least_squares_solutions(shape):
     rng = np.random.default_rng(0)
     matrix, (residual, other) = rng.normal(size=shape), rng.normal(size=(2, shape[0]))
@@ -196,6 +201,7 @@ def test_dense_solves_are_the_damped_least_squares_solutions(shape):
         assert_allclose(gain, 1 - np.sum((matrix @ x + b) ** 2) / (b @ b))
 
 
+@pytest.mark.slow
 def test_the_tolerance_may_be_traced():
     def error(rtol):
         fit = optx.least_squares(lambda x, _: x**3 - 8, cx.HFNGD(rtol), 5.0)
@@ -204,6 +210,7 @@ def test_the_tolerance_may_be_traced():
     assert np.all(jax.vmap(error)(jnp.array([1e-2, 1e-12])) < np.array([2e-2, 2e-12]))
 
 
+@pytest.mark.slow
 def test_root_find_and_best_so_far():
     def fn(x, _):
         return x**3 - 8

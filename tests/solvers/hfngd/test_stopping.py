@@ -23,6 +23,7 @@ def solve(residual, start, solver=None, **kwargs):
 
 @pytest.mark.parametrize("size", [32, 33])
 @pytest.mark.parametrize("policy", [None, cx.SketchPolicy()], ids=["default", "sketch"])
+@pytest.mark.slow(but="33")
 def test_heavy_rows_do_not_hide_a_linear_fit(size, policy):
     rng = np.random.default_rng(0)
     matrix = rng.normal(size=(128, size))
@@ -39,6 +40,7 @@ def test_heavy_rows_do_not_hide_a_linear_fit(size, policy):
 
 
 @pytest.mark.parametrize("size", [32, 33])
+@pytest.mark.slow(but="^32$")
 def test_a_heavy_row_that_bends(size):
     point = np.linspace(-1, 1, size)
     fit = solve(lambda y: (y - point, 1e7 * (y @ y - 1)), np.ones(size))
@@ -64,6 +66,7 @@ def test_heavy_boundary_terms_do_not_hide_the_equation():
 
 
 @pytest.mark.parametrize("curves", [10, 11])
+@pytest.mark.slow(but="^10$")
 def test_an_offset_does_not_hide_the_residual(curves):
     rng, t = np.random.default_rng(0), np.linspace(0, 4, 20)[None]
 
@@ -78,6 +81,7 @@ def test_an_offset_does_not_hide_the_residual(curves):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.slow(but="32")
 def test_every_start_of_a_saturation_curve_stays_off_its_plateau(dtype):
     x = np.linspace(0.5, 10, 20, dtype=dtype)
     draws = 10 ** np.random.default_rng(0).uniform(-1, 1, (1000, 2))
@@ -98,6 +102,7 @@ def test_every_start_of_a_saturation_curve_stays_off_its_plateau(dtype):
     ("name", "share"),
     [("two decays", 0.95), ("stretched decay", 0.9), ("Gaussian peak", 0.4)],
 )
+@pytest.mark.slow(but="Gaussian.*32")
 def test_far_starts_end_in_no_wrong_success(name, share, dtype):
     curve: Curve = CURVES[name]
     outcome = starts.by_optimistix(cx.HFNGD(), curve, curve.starts(100, 5), dtype, 5)
@@ -109,6 +114,7 @@ def test_far_starts_end_in_no_wrong_success(name, share, dtype):
     ("ends", "truth", "start"),
     [((400, 700), (5, 550, 20), (1, 380, 30)), ((6, 7), (1, 6.4, 0.11), (1, 0, 1))],
 )
+@pytest.mark.slow(but="^ends0-truth0-start0$")
 def test_a_peak_that_starts_beside_the_data(ends, truth, start):
     x = np.linspace(*ends, 100)
 
@@ -133,6 +139,7 @@ def test_a_peak_does_not_collapse_onto_one_point():
 
 
 @pytest.mark.parametrize("policy", [None, cx.SketchPolicy()], ids=["default", "sketch"])
+@pytest.mark.slow(but="default")
 def test_a_network_of_zeros_is_at_a_saddle(policy):
     x = np.linspace(-1, 1, 200)
 
@@ -146,6 +153,7 @@ def test_a_network_of_zeros_is_at_a_saddle(policy):
 
 
 @pytest.mark.parametrize("size", [3, 40])
+@pytest.mark.slow(but="^3$")
 def test_an_unknown_that_is_never_used_is_no_plateau(size):
     rng = np.random.default_rng(0)
     matrix, data = rng.normal(size=(100, size)), rng.normal(size=100)
@@ -155,6 +163,7 @@ def test_an_unknown_that_is_never_used_is_no_plateau(size):
     assert fit.value[0] == 5
 
 
+@pytest.mark.slow
 def test_a_loss_that_an_adaptive_ode_solver_makes_noisy():
     def rates(_, z, p):
         return jnp.array([p[0] - p[1] * z[1], p[3] * z[0] - p[2]]) * z
@@ -206,6 +215,7 @@ NOISE = 1 + 1e-3 * np.random.default_rng(0).normal(size=40)
     ],
     ids=["symmetric", "enormous", "tiny"],
 )
+@pytest.mark.slow
 def test_a_careless_start(model, truth, draws):
     data = model(np.array(truth)) * NOISE
 
@@ -217,6 +227,7 @@ def test_a_careless_start(model, truth, draws):
         assert fit.stats["loss"] <= np.sum(residual(np.array(truth), None) ** 2) / 2
 
 
+@pytest.mark.slow
 def test_a_local_minimum_at_which_the_jacobian_is_singular():
     """Freudenstein and Roth's function, whose published least sum there is 48.9842."""
 
@@ -227,6 +238,7 @@ def test_a_local_minimum_at_which_the_jacobian_is_singular():
     assert 2 * solve(residual, [0.5, -2]).stats["loss"] < 48.9843
 
 
+@pytest.mark.slow
 def test_a_factorisation_leaves_its_symmetric_start():
     matrix = np.random.default_rng(0).normal(size=(10, 10)) * 0.6 ** np.arange(10)
     fit = solve(lambda p: p[0] @ p[1].T - matrix, np.full((2, 10, 2), 0.1))
@@ -261,12 +273,14 @@ def power_sums(x):
     ],
     ids=["POWELLSQ", "DENSCHNDNE", "POWERSUMNE"],
 )
+@pytest.mark.slow(but="^POWELLSQ$")
 def test_a_root_at_which_the_jacobian_is_singular(residual, start, root, atol):
     fit = solve(residual, start)
     assert fit.stats["loss"] < 1e-24
     assert_allclose(np.sort(fit.value), root, atol=atol)
 
 
+@pytest.mark.slow
 def test_a_step_is_taken_back_where_the_derivative_overflows():
     x = np.arange(30.0)
     fit = solve(
@@ -289,6 +303,7 @@ def test_a_step_is_taken_back_where_the_derivative_overflows():
         (lambda x: jnp.log(x - 9), "nonfinite"),
     ],
 )
+@pytest.mark.slow(but="relative_offset|backward_error-33")
 def test_the_statistics_name_the_criterion_at_any_size(residual, verdict, size):
     fit = solve(residual, np.linspace(1, 2, size), throw=False)
     assert fit.stats["stop"] == getattr(cx.STOP, verdict)

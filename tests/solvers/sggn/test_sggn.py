@@ -61,6 +61,7 @@ def uniform(dimension, neurons=NEURONS, **options):
         ("three_spikes", 2e-4, 256),
     ],
 )
+@pytest.mark.slow(but="ten_jumps|band")
 def test_the_targets(name, goal, iterations):
     start, samples = TARGETS[name]()
     solution = solve(start, samples)
@@ -75,6 +76,7 @@ def test_the_targets(name, goal, iterations):
 @both
 @pytest.mark.parametrize("spare", [0, 1])
 @given(seed=st.integers(0, 2**31))
+@pytest.mark.slow
 def test_teachers_of_any_orientation_are_recovered(dimension, spare, seed):
     samples = cx.Samples(*teacher(seed, dimension, NEURONS - spare))
     assert error(solve(uniform(dimension), samples).value, samples) < 1e-20
@@ -193,6 +195,7 @@ def test_the_detail_within_distant_clusters_is_fitted(distance, clusters, seed):
 
 
 @both
+@pytest.mark.slow(but="^1$")
 def test_a_point_too_far_to_resolve_is_a_stall(dimension):
     x, values = teacher(0, dimension)
     x[0] = 1e13
@@ -219,6 +222,7 @@ def solve_in_box(x, values, neurons=NEURONS, **options):
     ("dtype", "exponents"),
     [(np.float64, [6, 7, 8, 10, 14, 20]), (np.float32, [2.5, 3, 4, 5, 6, 9])],
 )
+@pytest.mark.slow(but="float32.*1$")
 def test_detail_in_distant_clusters_is_fitted_or_reported(dimension, dtype, exponents):
     for exponent in exponents:
         for direction in [np.ones(dimension), -np.eye(dimension)[0]]:
@@ -231,6 +235,7 @@ def test_detail_in_distant_clusters_is_fitted_or_reported(dimension, dtype, expo
 @pytest.mark.parametrize(
     ("dtype", "near", "far"), [(np.float64, 1e4, 1e7), (np.float32, 30, 1e3)]
 )
+@pytest.mark.slow
 def test_two_creases_are_fitted_nearby_and_a_stall_far_apart(dtype, near, far):
     x, values = two_clusters(2, near, dtype, count=200)
     solution = solve_in_box(x, values, neurons=10)
@@ -318,12 +323,14 @@ def test_a_search_that_breaks_or_climbs_is_no_success():
 
 
 @both
+@pytest.mark.slow
 def test_more_neurons_than_points(dimension):
     samples = cx.Samples(teacher(0, dimension)[0][:4], [1, -2, 0.5, 3])
     assert error(solve(uniform(dimension, 70), samples).value, samples) < 1e-20
 
 
 @both
+@pytest.mark.slow
 def test_by_hand_the_loss_never_rises(dimension):
     x, values = teacher(3, dimension)
     noise = 0.1 * np.random.default_rng(0).normal(size=POINTS)
@@ -336,6 +343,7 @@ def test_by_hand_the_loss_never_rises(dimension):
 
 
 @both
+@pytest.mark.slow
 def test_float32_at_any_scale(dimension):
     start = uniform(dimension, dtype=jnp.float32)
     for seed, gain in enumerate([1, 1e25, 1e-25]):
@@ -391,6 +399,7 @@ def test_another_residual_function_is_refused(fn):
         )
 
 
+@pytest.mark.slow
 def test_another_residual_function_is_refused_by_least_squares():
     with pytest.raises(eqx.EquinoxRuntimeError, match="not the shallow network's"):
         optx.least_squares(with_tanh, cx.SgGN(), uniform(2), cx.Samples(*teacher(0, 2)))

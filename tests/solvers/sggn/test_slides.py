@@ -34,6 +34,7 @@ def reference_step(planes, x, values):
 
 
 @pytest.mark.parametrize("dimension", [1, 2])
+@pytest.mark.slow(but="^1$")
 def test_steps_match_the_pseudocode(dimension):
     x = np.random.default_rng(0).uniform(1, 4, (300, dimension))
     values = np.sin(x.sum(axis=1)) + x[:, 0] ** 2
