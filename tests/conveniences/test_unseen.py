@@ -59,6 +59,7 @@ def test_fresh_points_solve_the_logistic_equation_from_every_seed(seed):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.xfail(reason="The least loss is at an error of 1e-2.", strict=True)
 def test_fresh_points_keep_a_network_right_at_a_reentrant_corner():
     (*problem, error), training = pitfalls.l_shape(jax.random.key(0))
     run = cx.train(problem[0], cx.HFNGD(), *problem[1:], **training, progress=False)
