@@ -15,6 +15,8 @@ from jaxtyping import Array, PyTree
 from .._checks import check_count
 from .._devices import default_memory, placed_like
 from .._solvers.hfngd.controls.gradual import GradualControl
+from .._solvers.hfngd.policies.ladder import CHEAP_RANK
+from .._solvers.hfngd.policies.sketch import SketchPolicy
 from .._solvers.hfngd.solver import _MAX_FIT, HFNGD
 from .._trees import size_of
 from .archive import PathLike
@@ -74,6 +76,15 @@ def for_noisy_data(solver: Solver, y: PyTree[Array]) -> Solver:
     if not isinstance(solver, HFNGD) or solver.control or size_of(y) <= _MAX_FIT:
         return solver
     return dataclasses.replace(solver, control=GradualControl())
+
+
+def widened(solver: Solver, state: Any) -> Solver:
+    """`solver`, but with twice the default rank once its `state` has outgrown that."""
+    if not isinstance(solver, HFNGD) or solver.policy or solver.preconditioner:
+        return solver
+    if not state.parts.policy.outgrown:
+        return solver
+    return dataclasses.replace(solver, policy=SketchPolicy(2 * CHEAP_RANK))
 
 
 def check_validation(

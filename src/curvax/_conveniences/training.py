@@ -1,6 +1,7 @@
 """A training loop for any optimistix least-squares solver."""
 
 import contextlib
+import dataclasses
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -34,6 +35,7 @@ from .inputs import (
     for_noisy_data,
     laid_out,
     not_finite,
+    widened,
     with_budget,
 )
 from .judging import Judge, Run
@@ -157,7 +159,8 @@ def train(
         now = run
         if judge and resample is not None and run.record and run.record.wants_points:
             now = redrawn(judge, resample)
-        position, stats = call(lambda: stepper.advance(now.position, now.args))
+        wide = dataclasses.replace(stepper, solver=widened(settled, now.position.state))
+        position, stats = call(lambda: wide.advance(now.position, now.args))
         now = now._replace(position=position, steps=now.steps + 1)
         stats |= {"loss": position.loss, "step": now.steps}
         if named:

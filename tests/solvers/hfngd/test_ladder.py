@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import curvax as cx
 from curvax._operators.sketch import plan_of
 from curvax._solvers.hfngd.policies.ladder import Ladder, Rung, tallest_ladder
+from examples.hard import PDES
 
 
 def network(y, x):
@@ -64,3 +65,21 @@ def test_the_default_solves_an_ill_conditioned_linear_fit(decades, steps):
     assert fit.stats["sketch"] == cx.SKETCH.batched and fit.stats["num_steps"] <= steps
     least = np.sum((data - left @ (data @ left)) ** 2) / 2
     assert_allclose(fit.stats["loss"], least, rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("optimised")
+def test_train_widens_the_sketch_of_a_network_that_outgrows_it():
+    pde = PDES["burgers-tailored"]
+    residuals, params, args, error = pde.problem(jax.random.key(0))
+    run = cx.train(
+        residuals,
+        cx.HFNGD(),
+        params,
+        args,
+        resample=jax.jit(pde.sample),
+        callback=lambda run: run.history["rank"][-2:] == [2048, 2048],
+        progress=False,
+    )
+    assert sorted(set(run.history["rank"])) == [256, 512, 1024, 2048]
+    assert error(run.value) < 1e-5

@@ -17,9 +17,9 @@ from ...._trees import column_norms, reciprocal
 from ...._workarounds import OneOf
 from ..controls.base import Step
 from ..curvature import AbstractCurvature, Direction, PreconditionedSystem
-from ..model import Count, Model, Residuals, Scalar, Unknowns
+from ..model import Count, Flag, Model, Residuals, Scalar, Unknowns
 from .base import SKETCH, AbstractPolicy, Approximation
-from .ladder import CHEAP_RANK, FULL, Ladder, tallest_ladder
+from .ladder import CHEAP_RANK, FULL, Ladder, Rung, tallest_ladder
 
 # A sketched step gains from the sketch's noise, while a preconditioner wants rows to
 # spare. So beyond this fill an exact step widens the sketch, if that is cheap or if
@@ -27,11 +27,16 @@ from .ladder import CHEAP_RANK, FULL, Ladder, tallest_ladder
 _CROWDED, _MANY_CG_STEPS = 0.5, 10
 # A full sketch is widened at a high price only after a step that leaves so much loss.
 _SLOW = 0.5
+# A top rung that is too low is outgrown once so many steps have not halved the loss.
+_PATIENCE = 7
 
 
 class _State(NamedTuple):
     level: Count  # The index of the rung in use.
     least_shift: Scalar
+    halved: Scalar  # ‖r‖ where the loss last halved, and the steps taken since.
+    slow_steps: Count
+    outgrown: Flag  # Whether it is worth compiling a ladder above `CHEAP_RANK`.
 
 
 class SketchPolicy(AbstractPolicy):
@@ -46,16 +51,18 @@ class SketchPolicy(AbstractPolicy):
     **Arguments:**
 
     - `max_rank`: the largest rank. The memory budget lowers it, and so does a
-        residual whose batch is not found.
+        residual whose batch is not found. A rank that is held in reserve slows every
+        step, so `train` goes from the default to 2,048 only when a run needs it.
     """
 
-    max_rank: int = 2048
+    max_rank: int = CHEAP_RANK
 
     def __check_init__(self) -> None:
         check_count(self.max_rank, "max_rank")
 
     def init(self, y: Unknowns, residuals: int, memory: int) -> _State:
-        return _State(jnp.int32(0), jnp.zeros((), y.dtype))
+        none, zero = jnp.int32(0), jnp.zeros((), y.dtype)
+        return _State(none, zero, zero + jnp.inf, none, jnp.array(False))
 
     def approximate(self, model: Model, key: PRNGKeyArray) -> Approximation:
         """The sketch at the largest rank, and folded in half for each smaller one."""
@@ -106,7 +113,21 @@ class SketchPolicy(AbstractPolicy):
         unresolved = (
             crowded & (wider == level) & (curvature.rank < len(curvature.scale))
         )
-        return _State(higher, jnp.where(unresolved, direction.felt_damping / 10, 0))
+        least_shift = jnp.where(unresolved, direction.felt_damping / 10, 0)
+
+        model, top = curvature.model, len(ladder.rungs) - 1
+        halves = 2**0.5 * model.size <= state.halved
+        slow_steps = jnp.where(halves, 0, state.slow_steps + 1)
+        outgrown = (strained | full) & (level == top) & (slow_steps >= _PATIENCE)
+        outgrown &= ladder.rungs[top] == Rung(CHEAP_RANK, refined=True)
+        outgrown &= min(len(model.y), len(model.residual)) >= FULL * CHEAP_RANK
+        return _State(
+            jnp.where(outgrown, top + 1, higher),
+            least_shift,
+            jnp.where(halves, model.size, state.halved),
+            slow_steps,
+            state.outgrown | outgrown,
+        )
 
 
 class _Option(eqx.Module):
