@@ -71,7 +71,7 @@ def _rate(peak):
 
 
 def soap(settings, *problem):
-    """It needs `pip install jax-numerical-operators`, which holds JAX below 0.11."""
+    """It needs jax-numerical-operators, and so Python 3.14 and JAX 0.10."""
     from jno.optimizers import soap
 
     return _first_order(soap(**settings, qr_dtype=float), *problem)
