@@ -30,7 +30,7 @@ def recomputing(fn: Callable[[PyTree], PyTree], y: PyTree) -> Callable | None:
 
 
 def _rewritten(jaxpr: Any) -> Any:
-    """The jaxpr jaxpr with those checkpoints, or itself if it needs none."""
+    """The jaxpr with those checkpoints, or itself if it needs none."""
     bodies = {}
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "jit":
