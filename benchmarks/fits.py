@@ -79,7 +79,7 @@ def run_nist(names):
 
     ours, peer = "HFNGD", "LM, QR"
     runs, compiling = {ours: [], peer: []}, {ours: [], peer: []}
-    for residuals, starts, data, certified in problems:
+    for residuals, starts, data, certified, _ in problems:
         for name in runs:
             fn, took = compiled(fitter(name, residuals), starts[0], data, TOLERANCES[0])
             compiling[name].append(took)

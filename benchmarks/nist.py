@@ -75,17 +75,18 @@ class Problem(NamedTuple):
     starts: list
     data: tuple
     certified: np.ndarray
+    deviations: np.ndarray
 
 
 def load(path):
     """The problem in one of NIST's `.dat` files."""
     text = path.read_text()
     rows = re.findall(r"^\s*b\d+ =(.*)$", text, re.MULTILINE)
-    *starts, certified, _ = np.loadtxt(rows).T
+    *starts, certified, deviations = np.loadtxt(rows).T
     y, *x = np.loadtxt(text.rsplit("Data:", 1)[1].splitlines()[1:]).T
 
     def residuals(b, data):
         return MODELS[path.stem](b, *data[1:]) - data[0]
 
     y = np.log(y) if path.stem == "Nelson" else y
-    return Problem(residuals, starts, (y, *x), certified)
+    return Problem(residuals, starts, (y, *x), certified, deviations)

@@ -11,6 +11,8 @@ from ._conveniences.resampled import Resampled as Resampled
 from ._conveniences.results import Training as Training
 from ._conveniences.results import TrainingError as TrainingError
 from ._conveniences.training import train as train
+from ._linalg.covariance import covariance as covariance
+from ._linalg.covariance import standard_errors as standard_errors
 from ._linalg.eigen.base import AbstractEigensolver as AbstractEigensolver
 from ._linalg.eigen.base import EigenSolution as EigenSolution
 from ._linalg.eigen.estimates import DensityEstimate as DensityEstimate
@@ -36,6 +38,10 @@ from ._operators.explain import explain_sketch as explain_sketch
 from ._operators.gauss_newton import (
     GaussNewtonLinearOperator as GaussNewtonLinearOperator,
 )
+from ._operators.losses import AbstractRobustLoss as AbstractRobustLoss
+from ._operators.losses import CauchyLoss as CauchyLoss
+from ._operators.losses import HuberLoss as HuberLoss
+from ._operators.losses import SoftL1Loss as SoftL1Loss
 from ._operators.low_rank import GramLinearOperator as GramLinearOperator
 from ._operators.low_rank import (
     TruncatedEigenLinearOperator as TruncatedEigenLinearOperator,
@@ -50,6 +56,7 @@ from ._operators.woodbury import WoodburyLinearOperator as WoodburyLinearOperato
 from ._rows.report import SketchCause as SketchCause
 from ._rows.report import SketchReport as SketchReport
 from ._rows.report import SketchWarning as SketchWarning
+from ._solvers.hfngd import implicit as _implicit
 from ._solvers.hfngd.controls.base import AbstractStepControl as AbstractStepControl
 from ._solvers.hfngd.controls.base import Step as Step
 from ._solvers.hfngd.controls.bold import BoldControl as BoldControl
@@ -85,3 +92,5 @@ from ._solvers.sggn.samples import Samples as Samples
 from ._solvers.sggn.slides import BlockGaussSeidel as BlockGaussSeidel
 from ._solvers.sggn.solver import SgGN as SgGN
 from ._solvers.sggn.swaps import NeuronSwaps as NeuronSwaps
+
+_implicit.install()

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from .._bounds import bounds_in
 from .._checks import real_arrays
 from .._devices import placed_like
 from .archive import PathLike, Reader, filled, gathered, opened, write
@@ -140,7 +141,9 @@ class Store:
             fitted = reader.arrays("unseen")[".record.fitted"] if judged else None
         # The state describes the old points, and a verdict holds for the old settings.
         same_settings = self._has_settings(header) and header.get("rule") == self._rule
-        if run is None or (run.ended and not same_settings):
+        # Other bounds may leave the state's iterates outside.
+        bounded = bool(bounds_in(self._stepper.options))
+        if run is None or ((bounded or run.ended) and not same_settings):
             position = self._stepper.start(best, self._args)
             record = self._record(best)
             if record and fitted is not None:  # `args` are not what it was fitted to.

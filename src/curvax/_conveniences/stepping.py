@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optimistix as optx
 from jaxtyping import Array, Bool, Float, PyTree
 
-from .._checks import real_arrays
 from .._devices import Devices
+from .._operators.losses import AbstractRobustLoss
 from .._solvers.hfngd.solver import HFNGD
 from .._solvers.hfngd.verdicts import STOP
+from .._solvers.objective import plain_residual
 from .._trees import dtype_of, norm, ravel
 
 Solver = optx.AbstractLeastSquaresSolver | optx.AbstractMinimiser
@@ -55,7 +56,9 @@ class Stepper(eqx.Module):
         return self._loss if minimises else self._residual
 
     def terms(self, y: PyTree[Array], args: PyTree) -> PyTree[Array]:
-        return _terms(self.fn, self.has_aux, y, args)
+        """Real residuals, whose ½‖·‖² is the loss."""
+        loss = self.solver.loss if isinstance(self.solver, HFNGD) else None
+        return _terms(self.fn, self.has_aux, loss, y, args)
 
     def residual(self, y: PyTree[Array], args: PyTree) -> Float[Array, " m"]:
         return _flattened(self.terms(y, args))
@@ -127,10 +130,14 @@ class Stepper(eqx.Module):
 
 @eqx.filter_jit
 def _terms(
-    fn: Callable, has_aux: bool, y: PyTree[Array], args: PyTree
+    fn: Callable,
+    has_aux: bool,
+    loss: AbstractRobustLoss | None,
+    y: PyTree[Array],
+    args: PyTree,
 ) -> PyTree[Array]:
     """Apart from the solver, so that all runs of one problem share its compilation."""
-    return real_arrays(fn(y, args)[0] if has_aux else fn(y, args), "fn(y, args)")
+    return plain_residual(fn(y, args)[0] if has_aux else fn(y, args), loss)
 
 
 def _settled(position: Position, args: PyTree) -> Position:

@@ -15,6 +15,11 @@ _MAX_NARROW = 12
 _DEPENDENT = 16
 
 
+def dense_entries(m: int, n: int) -> int:
+    """The numbers held: J and its factors, with and without the damping."""
+    return 4 * (m * n + min(m, n) ** 2)
+
+
 def rank_revealing_qr(
     columns: Float[Array, "n m"], eps: float
 ) -> tuple[Float[Array, "k m"], Float[Array, "k n"], Int[Array, ""]]:

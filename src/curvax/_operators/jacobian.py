@@ -10,11 +10,19 @@ import jax
 import jax.core
 import lineax as lx
 from jax.extend import core
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._checks import check_fits
 from .._devices import Devices
-from .._trees import Structure, dtype_of, ravel, size_of, structure_of, unravel
+from .._trees import (
+    Structure,
+    column_norms,
+    dtype_of,
+    ravel,
+    size_of,
+    structure_of,
+    unravel,
+)
 from .._workarounds import chunk_entries, compiled_once, dot
 from .base import check_dense_fits, conformed, map_in_chunks
 from .recompute import recomputing
@@ -147,6 +155,17 @@ def flat_products(jacobian: lx.AbstractLinearOperator) -> tuple[Callable, Callab
 
     push = flat(jacobian.mv, jacobian.in_structure())
     return push, flat(lambda w: jacobian.T.mv(w), jacobian.out_structure())
+
+
+def rough_columns(
+    pull: Callable[[Array], Array],
+    like: Float[Array, " m"],
+    count: int,
+    key: PRNGKeyArray,
+) -> Float[Array, " n"]:
+    """The norms of J's columns, from `count` products of Jᵀ with random vectors."""
+    probes = jax.random.normal(key, (count, len(like)), like.dtype)
+    return column_norms(jax.lax.map(pull, probes)) / count**0.5
 
 
 @lx.materialise.register(_Jacobian)

@@ -15,17 +15,23 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, PyTree
 
+from .._bounds import Box
 from .._linalg.hessian import HessianSolver
-from .._trees import dtype_of, ravel
+from .._trees import dtype_of, ravel, structure_of, unravel
 
 
-@eqx.filter_custom_jvp
-def as_minimum(y: PyTree[Array], fn: Callable, args: Any) -> PyTree[Array]:
-    """`y`, with the derivative of a stationary point of ½‖fn(y, args)[0]‖².
+def as_minimum(
+    y: PyTree[Array],
+    fn: Callable,
+    args: Any,
+    box: Box | None = None,
+    solver: lx.AbstractLinearSolver | None = None,
+) -> PyTree[Array]:
+    """`y`, with the derivative of a stationary point of ½‖fn(y, args)[0]‖² in `box`.
 
     `fn` must hold its traced arrays as leaves, as `filter_closure_convert` has it.
     """
-    return y
+    return _as_minimum(y, (fn, args, box), solver or HessianSolver())
 
 
 def loss_of(y: PyTree[Array], problem: tuple[Callable, Any]) -> Float[Array, ""]:
@@ -34,23 +40,41 @@ def loss_of(y: PyTree[Array], problem: tuple[Callable, Any]) -> Float[Array, ""]
     return jnp.sum(ravel(fn(y, args)[0]).astype(dtype_of(y)) ** 2) / 2
 
 
-def _gradient(y: PyTree[Array], problem: tuple[Callable, Any]) -> PyTree[Array]:
-    return jax.grad(loss_of)(y, problem)
+def _optimality(y: PyTree[Array], problem: tuple) -> PyTree[Array]:
+    """The gradient, but for an unknown on a bound, its distance from that bound.
+
+    The gradient is taken with such unknowns held, so the Jacobian is symmetric.
+    """
+    fn, args, box = problem
+    if box is None:
+        return jax.grad(loss_of)(y, (fn, args))
+    flat, structure = ravel(y), structure_of(y)
+    active, bound = box.touches(flat), jnp.where(flat <= box.lower, *box)
+    held = unravel(structure, jnp.where(active, bound, flat))
+    gradient = ravel(jax.grad(loss_of)(held, (fn, args)))
+    return unravel(structure, jnp.where(active, flat - bound, gradient))
 
 
-@as_minimum.def_jvp
+@eqx.filter_custom_jvp
+def _as_minimum(
+    y: PyTree[Array], problem: tuple, solver: lx.AbstractLinearSolver
+) -> PyTree[Array]:
+    return y
+
+
+@_as_minimum.def_jvp
 def _implicit_derivative(primals: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
-    y, problem = as_minimum(*primals), tuple(primals[1:])
-    if not jax.tree.leaves(tangents[1:]):
+    y, (_, problem, solver) = _as_minimum(*primals), primals
+    if not jax.tree.leaves(tangents[1]):
         return y, jax.tree.map(jnp.zeros_like, y)
     _, pushed = eqx.filter_jvp(
-        lambda problem: _gradient(y, problem), (problem,), (tuple(tangents[1:]),)
+        lambda problem: _optimality(y, problem), (problem,), (tangents[1],)
     )
     pushed = jax.tree.map(
         lambda y, t: jnp.zeros_like(y) if t is None else -t, y, pushed
     )
-    hessian = lx.JacobianLinearOperator(_gradient, y, problem, lx.symmetric_tag)
-    return y, lx.linear_solve(hessian, pushed, HessianSolver()).value
+    hessian = lx.JacobianLinearOperator(_optimality, y, problem, lx.symmetric_tag)
+    return y, lx.linear_solve(hessian, pushed, solver).value
 
 
 @eqx.filter_custom_jvp

@@ -315,12 +315,6 @@ def test_a_nonlinear_fit_does_not_depend_on_any_unit(size):
             assert_allclose(units[:-1] * np.asarray(fit.value), expected, atol=1e-6)
 
 
-@pytest.mark.filterwarnings("ignore:Complex support")
-def test_complex_unknowns_are_refused():
-    with pytest.raises(TypeError, match="complex"):
-        solve(lambda x: x - 1j, jnp.array(1 + 0j))
-
-
 def init(fn, y, solver=None):
     return (solver or cx.HFNGD()).init(fn, y, None, {}, None, None, frozenset())
 

@@ -324,9 +324,3 @@ def test_a_bare_call_is_cut_short_at_the_cap_and_train_goes_on():
     fit = optx.least_squares(*problem)
     assert fit.stats["stop"] == cx.STOP.cut_short and fit.stats["num_steps"] == 256
     assert_allclose(cx.train(*problem, progress=False).value, 2, rtol=2e-9)
-
-
-@pytest.mark.parametrize("name", ["lower", "upper"])
-def test_bounds_are_refused(name):
-    with pytest.raises(ValueError, match=name):
-        solve(lambda x: x - 1, [0.0], options={name: 0.5})

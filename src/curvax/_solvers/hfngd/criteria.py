@@ -75,7 +75,7 @@ def is_on_plateau(
     """
     model, columns, noise = curvature.model, curvature.columns, curvature.noise
     share = jnp.maximum(_DORMANT, 10 * jnp.sqrt(noise))
-    dormant = columns * model.typical <= share * model.size
+    dormant = (columns * model.typical <= share * model.size) & ~model.binding
     size = jnp.where(model.typical == 0, 1, model.typical)
     centre = jnp.where(model.start == 0, size, model.start)
 
@@ -96,6 +96,6 @@ def is_on_plateau(
         settled = (matters & level) | ((index >= 2) & ~level)
         return needed & jnp.any(dormant) & (index < _PROBES) & ~settled
 
-    start = jnp.int32(0), jnp.array(False), jnp.any(columns == 0)
+    start = jnp.int32(0), jnp.array(False), jnp.any(dormant & (columns == 0))
     _, matters, level = jax.lax.while_loop(undecided, probe, start)
     return matters & level

@@ -5,21 +5,27 @@ G stands for DJᵀJD.
 """
 
 import abc
+import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
+from ..._bounds import Mask
 from ..._operators.gauss_newton import GaussNewtonLinearOperator
 from ..._random import uniform
 from ..._trees import norm, reciprocal
 from ..._workarounds import dot
+from .active_set import within_bounds
 from .model import Count, Flag, Model, Residuals, Scalar, Unknowns
 
 # Evaluations that estimate the norms of J's rows, to a factor of four in every row.
 _ROW_PROBES = 8
+# Where PCG stops, unless the control says otherwise.
+_RTOL, _MAX_STEPS = 0.1, 30
 
 
 class Direction(eqx.Module):
@@ -65,23 +71,53 @@ class AbstractDampedSystem(eqx.Module):
     damping: Scalar
     shift: Scalar
     fill: Scalar
+    curvature: "AbstractCurvature"
 
-    @abc.abstractmethod
     def solve(
         self,
         b: Residuals,
-        rtol: ArrayLike = 0.1,
-        max_steps: ArrayLike = 30,
+        rtol: ArrayLike = _RTOL,
+        max_steps: ArrayLike = _MAX_STEPS,
         euclidean: bool = False,
     ) -> Direction:
         """Solve exactly, or by PCG until its residual has fallen by `rtol`.
 
         That residual is measured in the preconditioner's norm, unless `euclidean`.
+        The change keeps to the bounds. One that they cut short is not `converged`.
         """
+        direction = self._solve(b, None, rtol, max_steps, euclidean)
+        model, scale = self.curvature.model, self.curvature.scale
+        if model.box is None:
+            return direction
+
+        def solve(b: Residuals, free: Mask) -> tuple[Unknowns, Count]:
+            found = self._solve(b, free, rtol, max_steps, euclidean)
+            return found.change, found.cg_steps
+
+        room, first = model.box.around(model.y), direction.change
+        weights = jnp.sqrt(self.damping) * reciprocal(scale)
+        point, cg_steps = within_bounds(
+            room, b, norm(b), first, weights, model.push, solve
+        )
+        cut = jnp.any((first < room.lower) | (first > room.upper))
+        return dataclasses.replace(
+            direction,
+            change=jnp.where(cut, point.change, first),
+            gain=jnp.where(cut, jnp.maximum(point.gain, 0), direction.gain),
+            cg_steps=direction.cg_steps + cg_steps,
+            converged=direction.converged & ~cut,
+        )
+
+    @abc.abstractmethod
+    def _solve(self, b: Residuals, free: Mask | None, *stopping: Any) -> Direction:
+        """`solve` with no bounds, for the unknowns that are `free`, or for all."""
 
     @abc.abstractmethod
     def estimate(self, b: Residuals, minus: Unknowns | None = None) -> Direction:
-        """The cheapest solve for b − J·`minus`: with a sketch, that on the sketch."""
+        """The cheapest solve for b − J·`minus`: with a sketch, that on the sketch.
+
+        It ignores the bounds.
+        """
 
     def _direction(
         self,
@@ -149,6 +185,12 @@ class AbstractCurvature(eqx.Module):
         return 4 * self.rounding
 
     @property
+    def switched_off(self) -> Mask:
+        """The unknowns that have no effect while others are held by their bounds."""
+        binding = self.model.binding
+        return jnp.any(binding) & ~binding & (self.columns == 0)
+
+    @property
     def is_singular(self) -> Flag:
         """Whether the columns of J that are not zero are known to be dependent."""
         return jnp.array(False)
@@ -195,22 +237,21 @@ class AbstractCurvature(eqx.Module):
 class PreconditionedSystem(AbstractDampedSystem):
     """Solved by PCG. `preconditioner` is a multiple of about (G + μI)⁻¹."""
 
-    curvature: AbstractCurvature
     preconditioner: Callable[[Unknowns], Unknowns]
 
-    def solve(
-        self,
-        b: Residuals,
-        rtol: ArrayLike = 0.1,
-        max_steps: ArrayLike = 30,
-        euclidean: bool = False,
-    ) -> Direction:
-        scale = self.curvature.scale
-        operator = self.curvature.operator.with_damping(self.damping)
-        found = operator._cgls(b, self.preconditioner, rtol, max_steps, euclidean)
+    def _solve(self, b: Residuals, free: Mask | None, *stopping: Any) -> Direction:
+        def kept(v: Unknowns) -> Unknowns:
+            return v if free is None else jnp.where(free, v, 0)
+
+        model, scale = self.curvature.model, kept(self.curvature.scale)
+        operator = model.operator.scaled(model.unflatten(scale))
+        found = operator.with_damping(self.damping)._cgls(
+            b, lambda v: kept(self.preconditioner(v)), *stopping
+        )
         gradient = found.gradient * reciprocal(scale)
         tally = found.num_steps, found.converged
         return self._direction(-scale * found.value, found.gain, gradient, *tally)
 
     def estimate(self, b: Residuals, minus: Unknowns | None = None) -> Direction:
-        return self.solve(b if minus is None else b - self.curvature.model.push(minus))
+        b = b if minus is None else b - self.curvature.model.push(minus)
+        return self._solve(b, None, _RTOL, _MAX_STEPS, False)

@@ -101,7 +101,10 @@ def advance(
 
     approximation = policy.approximate(model, key)
     model._budget.check()  # A policy that holds much has added its own share.
-    scale = control.scale(model, approximation.columns, old.control)
+    # With no column and no scale, an unknown is a constant to every part.
+    columns = model.free(approximation.columns)
+    approximation = dataclasses.replace(approximation, columns=columns)
+    scale = model.free(control.scale(model, columns, old.control))
     curvature, kept, products = policy.factor(
         model, approximation, scale, old.policy, key
     )
@@ -132,7 +135,7 @@ def _move(
     """Take the step, or where J is not finite, go halfway back to where it was."""
     model, step, attempt = summary.model, summary.step, state.attempt
     finite = jnp.isfinite(model.size) & jnp.all(jnp.isfinite(summary.curvature.columns))
-    ahead = jnp.where(step.accepted, model.y + step.change, model.y)
+    ahead = jnp.where(step.accepted, model.moved(step.change), model.y)
     y = jnp.where(finite, ahead, (model.y + attempt.previous) / 2)
     cornered = jnp.all(model.y == attempt.previous) | (
         attempt.retreats >= _MAX_RETREATS
@@ -170,7 +173,9 @@ def _rank(
     worse = ended & (size > lowest * (1 + margin))
 
     # A singular minimum is a set of points, and any other is one.
-    same = jnp.all(jnp.abs(model.y - state.best) <= _SAME_POINT * model.typical)
+    near = jnp.abs(model.y - state.best) <= _SAME_POINT * model.typical
+    # A bound can switch unknowns off, as a height of zero does to a peak's place.
+    same = jnp.all(near | summary.curvature.switched_off)
     same |= verdict == STOP.singular_minimum
     repeated = ~attempt.leads & same & (size <= lowest * (1 + margin))
     attempt = attempt._replace(
@@ -196,6 +201,7 @@ def _restart(
     asked, elsewhere, fresh = parts.control.restart(
         model, verdict, best, states.control, summary.key
     )
+    elsewhere = elsewhere if model.box is None else model.box.fold(elsewhere)
     asked &= jnp.isfinite(state.lowest)
     restarts = asked | ((verdict != STOP.running) & ~state.attempt.leads)
     # The end of a valley looks level or singular too, but no two attempts agree on it.

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ..._bounds import Box, Mask
 from ..._devices import Devices
 from ..._operators.gauss_newton import GaussNewtonLinearOperator
 from ..._operators.jacobian import flat_products, linearise
@@ -30,6 +31,9 @@ class Model(eqx.Module):
     - `y`, `start`: the iterate, and the first one.
     - `residual`, `size`: r and ‖r‖.
     - `eps`: the precision of the coarsest unknown or residual.
+    - `box`: the bounds, as flat `lower` and `upper`, or None.
+    - `binding`: which unknowns are fixed, or pressed against a bound by the gradient.
+        This step leaves them alone.
     """
 
     operator: GaussNewtonLinearOperator
@@ -38,6 +42,8 @@ class Model(eqx.Module):
     residual: Residuals
     size: Scalar
     eps: float = eqx.field(static=True)
+    box: Box | None
+    binding: Mask
     _aux: Any
     _fn: eqx.Partial
     _budget: Budget = eqx.field(static=True)
@@ -45,7 +51,13 @@ class Model(eqx.Module):
     _two_way: bool = eqx.field(static=True)
 
     def __init__(
-        self, fn: Callable, y: PyTree[Array], args: Any, start: Unknowns, memory: int
+        self,
+        fn: Callable,
+        y: PyTree[Array],
+        args: Any,
+        box: Box | None,
+        start: Unknowns,
+        memory: int,
     ):
         self._fn = eqx.Partial(lambda fn, args, y: fn(y, args), fn, args)
         linear = linearise(self._fn, y, memory)
@@ -59,6 +71,9 @@ class Model(eqx.Module):
         self.residual = devices.replicate(ravel(linear.value).astype(dtype_of(y)))
         self.size = norm(self.residual)
         self.eps = precision((y, linear.value))
+        self.box, self.binding = box, jnp.zeros(len(start), bool)
+        if box is not None:
+            self.binding = box.blocks(self.y, -self.pull(self.residual / self.unit))
 
     @property
     def unit(self) -> Scalar:
@@ -82,13 +97,28 @@ class Model(eqx.Module):
     def _flat(self, tree: PyTree[Array]) -> Array:
         return self._devices.replicate(ravel(tree).astype(self.y.dtype))
 
+    def free(self, v: Unknowns) -> Unknowns:
+        """`v`, with zeros for the unknowns that are `binding`."""
+        return v if self.box is None else jnp.where(self.binding, 0, v)
+
+    def moved(self, change: Unknowns) -> Unknowns:
+        """y + `change`, projected onto the bounds."""
+        return self.y + change if self.box is None else self.box.add(self.y, change)
+
+    def bent(self, change: Unknowns, bend: Unknowns | float) -> Unknowns:
+        """`change` + `bend`, within the bounds and still on those that it reached."""
+        if self.box is None:
+            return change + bend
+        room = self.box.around(self.y)
+        return room.clip(jnp.where(room.touches(change), change, change + bend))
+
     def evaluate(self, change: Unknowns) -> Residuals:
-        """The residual at y + `change`."""
+        """The residual at y + `change`, projected onto the bounds."""
 
         def residual(y: Unknowns) -> Residuals:
             return self._flat(self._fn(self.unflatten(y))[0])
 
-        return compiled_once(residual, self._devices.replicate(self.y + change))
+        return compiled_once(residual, self._devices.replicate(self.moved(change)))
 
     def loss_ratio(self, residual: Residuals) -> Scalar:
         """The loss of `residual` over the loss at `y`; infinite if not finite."""

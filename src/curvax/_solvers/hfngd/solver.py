@@ -10,11 +10,16 @@ import optimistix as optx
 from jax.core import Tracer
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from ..._checks import check_count, check_tolerances, finite_residual, real_arrays
+from ..._bounds import bounds_in, box_of, checked_inside
+from ..._checks import check_count, check_tolerances, finite_residual
+from ..._complex import join, split
 from ..._devices import Devices, default_memory
+from ..._linalg.qr import dense_entries
+from ..._operators.losses import AbstractRobustLoss, check_loss
 from ..._trees import detached, ravel, size_of, structure_of, unravel
 from ..._workarounds import unfolded
 from ..adjoint import as_minimum, as_value_of, loss_of
+from ..objective import Objective
 from .controls.base import AbstractStepControl
 from .controls.bold import BoldControl
 from .controls.cautious import CautiousControl
@@ -22,7 +27,7 @@ from .controls.line_search import LineSearchControl
 from .iteration import HFNGDState, Parts, advance, first_state, renewed
 from .model import Flag, Model, Scalar
 from .policies.base import SKETCH
-from .policies.dense import DensePolicy, dense_entries
+from .policies.dense import DensePolicy
 from .policies.eigen import EigenPolicy
 from .policies.function import (
     DiagonalPolicy,
@@ -49,7 +54,8 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
     """Hessian-free natural gradient descent: Gauss-Newton steps without the matrix.
 
     It succeeds at a stationary point, or once every residual is negligible and the loss
-    has stopped halving. It returns the iterate of least loss.
+    has stopped halving. It returns the iterate of least loss. Unknowns and residuals
+    may be complex.
 
     **Arguments:**
 
@@ -59,6 +65,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         residual is below `atol`. `least_squares` ignores both, and so ignores units.
     - `residual_rtol`: a residual is negligible if a change of this relative size in the
         unknowns could remove it. The default is eps^⅓. Pass zero to train on.
+    - `loss`: a robust loss, such as `HuberLoss(scale)`, in place of ½‖r‖².
     - `policy`: how JᵀJ is approximated. The default is `SketchPolicy()`, or
         `DensePolicy()` where J is small.
     - `preconditioner`: in place of a policy, a function from the scaled and damped
@@ -71,7 +78,11 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
     - `key`: the source of the sketches. The default is a fixed one.
     - `verbose`: whether to print the statistics at every step.
 
-    **Statistics:** `"stop"`, a `curvax.STOP`; `"loss"` (½‖r‖², the least so far);
+    **Options:** `"lower"` and `"upper"` bound the unknowns. Each is a pytree like `y0`,
+    in which a number or None may stand for any part. Equal bounds fix an unknown, and
+    the residual is never evaluated outside them.
+
+    **Statistics:** `"stop"`, a `curvax.STOP`; `"loss"` (the least so far);
     `"num_products"` and `"num_cg_steps"` (totals); and the last step's `"rank"`,
     `"damping"` and `"sketch"`, a `curvax.SKETCH`.
     """
@@ -80,6 +91,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
     atol: float = 1e-5
     norm: Callable[[PyTree], Scalar] = optx.max_norm
     residual_rtol: float | None = eqx.field(default=None, kw_only=True)
+    loss: AbstractRobustLoss | None = eqx.field(default=None, kw_only=True)
     policy: Policy | None = eqx.field(default=None, kw_only=True)
     control: AbstractStepControl | None = eqx.field(default=None, kw_only=True)
     preconditioner: Preconditioner | None = eqx.field(default=None, kw_only=True)
@@ -96,6 +108,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         )
         if self.memory is not None:
             check_count(self.memory, "memory")
+        check_loss(self.loss)
         kinds = {
             "policy": (Policy, "a policy, such as `SketchPolicy()`"),
             "preconditioner": (Callable, "a function of the Gauss-Newton operator"),
@@ -142,13 +155,9 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         aux_struct: PyTree[jax.ShapeDtypeStruct],
         tags: frozenset[object],
     ) -> HFNGDState:
-        if bounds := sorted({"lower", "upper"} & set(options or ())):
-            raise ValueError(
-                f"HFNGD cannot keep to the bounds in the options {bounds}. Transform "
-                "the unknown instead, as in `lower + jnp.exp(z)`."
-            )
-        y = unfolded(real_arrays(y, "y"))
-        residual = real_arrays(_checked_pair(fn(y, args))[0], "fn(y, args)")
+        y = split(y, "y")
+        y = unfolded(checked_inside(box_of(options, y), y, "y0"))
+        residual, _ = Objective(fn, self.loss)(y, args)
         # Under jit the first step finds this out, and reports it as a result code.
         if not isinstance(ravel(residual), Tracer):
             finite_residual(None, residual)
@@ -169,6 +178,7 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
 
         Unlike `init`, it keeps the damping, the rank and the totals.
         """
+        y = split(y, "y")
         state = renewed(state, self._parts(y, SketchPolicy()), ravel(y))
         return Devices(y).replicate(jax.tree.map(jnp.asarray, state))
 
@@ -181,7 +191,8 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         state: HFNGDState,
         tags: frozenset[object],
     ) -> tuple[PyTree[Array], HFNGDState, Any]:
-        return _step(self, fn, real_arrays(y, "y"), args, state)
+        y, state, aux = _step(self, fn, split(y, "y"), args, bounds_in(options), state)
+        return join(y), state, aux
 
     def terminate(
         self,
@@ -206,33 +217,25 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         tags: frozenset[object],
         result: optx.RESULTS,
     ) -> tuple[PyTree[Array], Any, dict[str, Any]]:
-        best = unravel(structure_of(y), state.best)
+        best = join(unravel(structure_of(split(y, "y")), state.best))
         return best, fn(best, args)[1] if jax.tree.leaves(aux) else aux, state.stats
-
-
-def _checked_pair(out: Any) -> tuple[PyTree, Any]:
-    if not isinstance(out, tuple) or len(out) != 2:
-        raise TypeError(
-            "Called by hand, a solver needs `fn` to return (residual, aux). Pass "
-            "`lambda y, args: (residuals(y, args), None)`."
-        )
-    return out
 
 
 @eqx.filter_jit
 def _step(
-    solver: HFNGD, fn: Callable, y: PyTree[Array], args: PyTree, state: HFNGDState
+    solver: HFNGD,
+    fn: Callable,
+    y: PyTree[Array],
+    args: PyTree,
+    bounds: dict[str, Any],
+    state: HFNGDState,
 ) -> tuple[PyTree[Array], HFNGDState, Any]:
     """One step, whose outputs are differentiated as if it had reached the minimum."""
-
-    def checked(y: PyTree[Array], args: PyTree) -> tuple[PyTree[Array], Any]:
-        residual, aux = fn(y, args)
-        return real_arrays(residual, "fn(y, args)"), aux
-
-    converted, before = eqx.filter_closure_convert(checked, y, args), state.best
+    converted = eqx.filter_closure_convert(Objective(fn, solver.loss), y, args)
+    box, before = box_of(bounds, y), state.best
     solver, state = detached((solver, state))
     memory = solver.memory or default_memory((y, args))
-    model = Model(*detached((converted, y, args)), state.start, memory)
+    model = Model(*detached((converted, y, args, box)), state.start, memory)
     parts = solver._parts(y, _default_policy(model))
     flat, is_best, state = advance(
         parts, model, state, _step_key(solver.key, state.steps)
@@ -241,7 +244,7 @@ def _step(
         _report(state)
 
     inputs = structure_of(y)
-    new_y = as_minimum(unravel(inputs, flat), converted, args)
+    new_y = as_minimum(unravel(inputs, flat), converted, args, box)
     # An older best iterate keeps the derivative that it came with.
     best = jnp.where(jnp.all(state.best == before), before, state.best)
     best = jnp.where(is_best, ravel(new_y), best)

@@ -101,7 +101,9 @@ class StoppingRule(AbstractStoppingRule):
         stationary = orthogonal | small | noisy
 
         # Where J has lost rank, the Gauss-Newton step is blind to what was lost.
-        blind = curvature.rank < summary.top_rank
+        blind = (
+            curvature.rank + jnp.sum(model.binding, dtype=jnp.int32) < summary.top_rank
+        )
         ends = stationary | stalled
         level = has_level_gradient(curvature, direction.gradient) & (stalled | blind)
         plateau = curvature.has_collapsed | is_on_plateau(

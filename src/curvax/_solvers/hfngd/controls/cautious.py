@@ -116,7 +116,8 @@ class CautiousControl(AbstractStepControl):
         ratio = trial.loss_ratio
 
         # Models often have a pole or a symmetry where an unknown changes its sign.
-        crosses = jnp.any((model.y * (model.y + trial.change) < 0) & (model.start != 0))
+        crosses = (model.y * model.moved(trial.change) <= 0) & (model.y != 0)
+        crosses = jnp.any(crosses & (model.start != 0))
         share = jnp.where(crosses & (state.attempt == 0), AIM, 0).astype(gain.dtype)
         share = jnp.where(state.damping == 0, _LINEAR, share)
         accepted = straight & (ratio < 1 - share * gain + noise)

@@ -37,11 +37,12 @@ def accelerate(
     It is left for `correct` to evaluate.
     """
     model = curvature.model
+    velocity = model.bent(velocity, 0)
     moved = model.evaluate(_PROBE * velocity) - model.residual
     bend = system.estimate(moved, minus=_PROBE * velocity)
     # The difference magnifies rounding a hundredfold, which would swamp a short step.
     resolved = model.loss_ratio(moved) > (curvature.rounding / _PROBE**2) ** 2
-    change = velocity + jnp.where(resolved, bend.change / _PROBE**2, 0)
+    change = model.bent(velocity, jnp.where(resolved, bend.change / _PROBE**2, 0))
     unknown = jnp.full_like(model.size, jnp.inf)
     return Trial(velocity, change, model.residual, unknown, jnp.int32(0), bend.cg_steps)
 
@@ -62,7 +63,9 @@ def correct(
         made = old.change - trial.change
         pull = system.estimate(old.residual - model.residual, minus=old.velocity + made)
         steps = old.cg_steps + pull.cg_steps
-        return old._replace(change=trial.change + pull.change, cg_steps=steps)
+        return old._replace(
+            change=model.bent(trial.change, pull.change), cg_steps=steps
+        )
 
     def improve(carry: tuple[Trial, Flag]) -> tuple[Trial, Flag]:
         old, is_new = carry[0], carry[0].evaluations == 0

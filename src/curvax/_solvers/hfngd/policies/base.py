@@ -4,11 +4,11 @@ import abc
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from ...._trees import column_norms, norm
+from ...._operators.jacobian import rough_columns
+from ...._trees import norm
 from ..controls.base import Step
 from ..curvature import AbstractCurvature
 from ..model import Count, Model, Scalar, Unknowns
@@ -49,9 +49,8 @@ class AbstractPolicy(eqx.Module):
 
     def approximate(self, model: Model, key: PRNGKeyArray) -> Approximation:
         """By default the columns alone, roughly, from a few reverse passes."""
-        shape = _COLUMN_PROBES, len(model.residual)
-        images = jax.lax.map(model.pull, jax.random.normal(key, shape, model.y.dtype))
-        return Approximation(column_norms(images) / _COLUMN_PROBES**0.5, SKETCH.none)
+        columns = rough_columns(model.pull, model.residual, _COLUMN_PROBES, key)
+        return Approximation(columns, SKETCH.none)
 
     @abc.abstractmethod
     def factor(

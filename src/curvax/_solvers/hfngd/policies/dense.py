@@ -4,11 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
+from ...._bounds import Mask
 from ...._checks import check_fits
 from ...._chunks import Chunk, over_chunks
-from ...._linalg.qr import damped_pseudoinverse, rank_revealing_qr
+from ...._linalg.qr import damped_pseudoinverse, dense_entries, rank_revealing_qr
 from ...._trees import column_norms, norm, reciprocal
 from ...._workarounds import dot
 from ..curvature import AbstractCurvature, AbstractDampedSystem, Direction
@@ -16,11 +17,6 @@ from ..model import Count, Flag, Model, Residuals, Scalar, Unknowns
 from .base import SKETCH, AbstractPolicy, Approximation
 
 _PASSES_AT_ONCE = 64
-
-
-def dense_entries(m: int, n: int) -> int:
-    """The numbers held: J and its factors, with and without the damping."""
-    return 4 * (m * n + min(m, n) ** 2)
 
 
 class DensePolicy(AbstractPolicy):
@@ -79,9 +75,11 @@ class _Dense(AbstractCurvature):
 
     def damped(self, damping: Scalar) -> AbstractDampedSystem:
         shift = jnp.maximum(damping, self.floor)
-        core = self.core * (self.columns * self.scale)[None]
-        inverse = damped_pseudoinverse(core, shift)
+        inverse = self.inverse(shift, self.scale)
         return _DenseSystem(damping, shift, jnp.zeros_like(shift), self, inverse)
+
+    def inverse(self, shift: Scalar, scale: Unknowns) -> Float[Array, "n k"]:
+        return damped_pseudoinverse(self.core * (self.columns * scale)[None], shift)
 
     @property
     def is_singular(self) -> Flag:
@@ -121,19 +119,15 @@ class _Dense(AbstractCurvature):
 
 
 class _DenseSystem(AbstractDampedSystem):
-    dense: _Dense
+    curvature: _Dense
     inverse: Float[Array, "n k"]
 
-    def solve(
-        self,
-        b: Residuals,
-        rtol: ArrayLike = 0.0,
-        max_steps: ArrayLike = 0,
-        euclidean: bool = False,
-    ) -> Direction:
-        dense, size = self.dense, norm(b)
+    def _solve(self, b: Residuals, free: Mask | None, *stopping: Any) -> Direction:
+        dense, size, inverse = self.curvature, norm(b), self.inverse
+        if free is not None:
+            inverse = dense.inverse(self.shift, jnp.where(free, dense.scale, 0))
         projected = dot(dense.basis, b * reciprocal(size))
-        x = -dot(self.inverse, projected)
+        x = -dot(inverse, projected)
         image = dot(dense.core, dense.columns * dense.scale * x)
         # These terms are positive, so a small gain suffers no cancellation.
         gain = dot(image, image) + 2 * self.shift * dot(x, x)
@@ -141,7 +135,7 @@ class _DenseSystem(AbstractDampedSystem):
         return self._direction(size * dense.scale * x, gain, gradient)
 
     def estimate(self, b: Residuals, minus: Unknowns | None = None) -> Direction:
-        dense, projected = self.dense, dot(self.dense.basis, b)
+        dense, projected = self.curvature, dot(self.curvature.basis, b)
         if minus is not None:
             projected -= dot(dense.core, dense.columns * minus)
         return self._direction(-dense.scale * dot(self.inverse, projected))

@@ -1,0 +1,308 @@
+"""The covariance of a least-squares fit, and its standard errors."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
+
+from .._bounds import box_of
+from .._checks import check_count, checked_damping, error_if, finite_residual
+from .._complex import is_complex, join, split
+from .._devices import default_memory
+from .._operators.base import AbstractSymmetricOperator, map_in_chunks
+from .._operators.jacobian import flat_products, linearise, rough_columns
+from .._operators.losses import AbstractRobustLoss, check_loss
+from .._trees import (
+    Structure,
+    column_norms,
+    detached,
+    precision,
+    ravel,
+    reciprocal,
+    structure_of,
+    unravel,
+)
+from .._workarounds import dot
+from .pcg import PCG
+from .qr import damped_pseudoinverse, dense_entries, rank_revealing_qr
+
+Scalar = Float[Array, ""]
+Unknowns = Float[Array, " n"]
+Residuals = Float[Array, " m"]
+
+# Up to this (m + n)n², QR takes seconds.
+_MAX_DENSE_WORK = 2 * 10**11
+# Rounding moves a null vector's entries by this many eps, times their sensitivity.
+_ROUNDING = 32
+_COLUMN_PROBES, _NULL_PROBES = 16, 4
+_NORMAL_QUANTILES = 4096
+
+
+class _Information(eqx.Module):
+    """G = AᵀA, for A = diag(`root`)·J·diag(`scale`), whose columns are of like norm."""
+
+    jacobian: lx.AbstractLinearOperator
+    root: Residuals
+    scale: Unknowns
+
+    def push(self, v: Unknowns) -> Residuals:
+        return self.root * flat_products(self.jacobian)[0](self.scale * v)
+
+    def pull(self, w: Residuals) -> Unknowns:
+        return self.scale * flat_products(self.jacobian)[1](self.root * w)
+
+    def __call__(self, v: Unknowns) -> Unknowns:
+        return self.pull(self.push(v))
+
+
+class _Inverse(eqx.Module):
+    """G⁺ on the range of G: as PPᵀ for a `factor` P, or else by conjugate gradients."""
+
+    information: _Information
+    factor: Float[Array, "n k"] | None
+
+    def __call__(self, v: Unknowns) -> Unknowns:
+        fixed = detached(self)
+
+        def solve(_: object, v: Unknowns) -> Unknowns:
+            if fixed.factor is not None:
+                return dot(fixed.factor, dot(v, fixed.factor))
+            tag = lx.positive_semidefinite_tag
+            operator = lx.FunctionLinearOperator(
+                fixed.information, structure_of(v), tag
+            )
+            solver = PCG(rtol=precision(v) ** (2 / 3))
+            found = lx.linear_solve(operator, v, solver, throw=False)
+            return error_if(
+                found.value,
+                found.result != lx.RESULTS.successful,
+                "JᵀJ is too ill-conditioned to invert without its matrix. Fix or "
+                "regularise the unknowns that the data hardly determine.",
+            )
+
+        return jax.lax.custom_linear_solve(self.information, v, solve, symmetric=True)
+
+
+class _Covariance(AbstractSymmetricOperator):
+    inverse: _Inverse
+    variance: Scalar  # s², which is infinite if no degree of freedom is left.
+    undetermined: Bool[Array, " n"]
+    structure: tuple = eqx.field(static=True)
+
+    def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
+        v, scale = ravel(vector), self.inverse.information.scale
+        x = scale * self.inverse(scale * jnp.where(self.undetermined, 0, v))
+        unbounded = self.undetermined & jnp.any(self.undetermined & (v != 0))
+        x = jnp.where(unbounded, jnp.inf, jnp.where(x == 0, 0, self.variance * x))
+        return unravel(self.in_structure(), x)
+
+    def in_structure(self) -> Structure:
+        return jax.tree.unflatten(*self.structure)
+
+    def sampled_diagonal(self, probes: int, key: PRNGKeyArray) -> Unknowns:
+        """The mean square of the fit's response to random signs in the data."""
+        information = self.inverse.information
+
+        def add(total: Unknowns, key: PRNGKeyArray) -> tuple[Unknowns, None]:
+            signs = jax.random.rademacher(key, information.root.shape, total.dtype)
+            return total + self.inverse(information.pull(signs)) ** 2, None
+
+        zeros = jnp.zeros_like(information.scale)
+        total, _ = jax.lax.scan(add, zeros, jax.random.split(key, probes))
+        mean = information.scale**2 * total / probes
+        mean = jnp.where(mean == 0, 0, self.variance * mean)
+        return jnp.where(self.undetermined, jnp.inf, mean)
+
+
+@eqx.filter_jit
+def covariance(
+    fn: Callable,
+    y: PyTree[ArrayLike],
+    args: Any = None,
+    options: dict[str, Any] | None = None,
+    *,
+    weights: PyTree[ArrayLike] | None = None,
+    loss: AbstractRobustLoss | None = None,
+    noise: ArrayLike | None = None,
+    memory: int | None = None,
+) -> _Covariance:
+    """s²(JᵀJ)⁻¹ at a fitted `y`, as a lineax operator, with s² = ‖r‖²/(m − n).
+
+    Where the data do not determine some unknowns, the entries among those are
+    infinite. So are all entries if m ≤ n and the noise is not known.
+
+    J is formed and factored by QR while (m + n)n² ≤ 2e11 and 4mn numbers fit in
+    `memory`. Otherwise the operator holds O(m + n) numbers, and a product is a solve
+    by conjugate gradients. A complex unknown counts as its real and imaginary parts.
+
+    **Arguments:**
+
+    - `fn`, `y`, `args`, `options`: those of the fit, with its solution for `y`. An
+        unknown with equal bounds has no variance, and does not count in n. Other bounds
+        are ignored, so that an unknown which rests on one keeps its error.
+    - `weights`: the factors of the squared residuals in the loss, such as 1/σ², as a
+        number or a pytree like the residual. Leave them out if `fn` applies them. A
+        residual of weight zero may be NaN, and does not count in m.
+    - `loss`: the robust loss of the fit. With ψ for its derivative, the result is
+        Huber's estimate from the mean of ψ², and from JᵀWJ for W = max(ψ′, 0).
+    - `noise`: the standard deviation of a weighted residual, if it is known. With
+        `noise=1`, this is SciPy's `absolute_sigma=True`.
+    - `memory`: in bytes. The default is that of `HFNGD`.
+    """
+    check_loss(loss)
+    y = split(y, "y")
+    flat, box = ravel(y), box_of(options, y)
+    free = jnp.ones(len(flat), bool) if box is None else box.lower != box.upper
+    outputs = eqx.filter_eval_shape(fn, join(y), args)
+    weights = _flat_weights(weights, outputs).astype(flat.dtype)
+
+    def weighted(y: PyTree[Array]) -> tuple[Residuals, None]:
+        r = ravel(split(fn(join(y), args), "fn(y, args)")).astype(flat.dtype)
+        return _root(weights) * jnp.where(weights > 0, r, 0), None
+
+    linear = linearise(weighted, y)
+    r, jacobian = finite_residual((linear.value, linear.jacobian()), linear.value)
+    metric, variance = _metric_and_variance(r, weights > 0, jnp.sum(free), loss, noise)
+    information = _Information(jacobian, _root(metric), free.astype(flat.dtype))
+
+    m, n = len(r), len(flat)
+    spare = (memory or default_memory((y, args))) // flat.dtype.itemsize
+    small = (m + n) * n**2 <= _MAX_DENSE_WORK and dense_entries(m, n) <= spare
+    analyse = _by_qr if small else _by_probes
+    eps = precision((y, eqx.filter_eval_shape(split, outputs, "fn(y, args)")))
+    scale, factor, lost = analyse(detached(information), eps)
+    inverse = _Inverse(eqx.tree_at(lambda x: x.scale, information, scale), factor)
+    leaves, treedef = jax.tree.flatten(structure_of(y))
+    return _Covariance(inverse, variance, lost & free, (treedef, tuple(leaves)))
+
+
+@eqx.filter_jit
+def standard_errors(
+    fn: Callable,
+    y: PyTree[ArrayLike],
+    args: Any = None,
+    options: dict[str, Any] | None = None,
+    *,
+    probes: int = 256,
+    key: PRNGKeyArray | None = None,
+    **kwargs: Any,
+) -> PyTree[Array]:
+    """The roots of the diagonal of `covariance`, as a pytree like `y`.
+
+    It takes the arguments of `covariance`. An unknown that the data do not determine
+    gets an infinite error, and a fixed one gets zero. The error of a complex unknown
+    holds those of its real and imaginary parts.
+
+    If J is too large to form and there are more unknowns than `probes`, the errors are
+    sampled with that many solves, from `key`. Each then has a relative standard
+    deviation of at most 1/√(2·`probes`), which is 4.4% by default.
+    """
+    check_count(probes, "probes")
+    operator = covariance(fn, y, args, options, **kwargs)
+    if operator.inverse.factor is None and operator.in_size() > probes:
+        key = jax.random.key(0) if key is None else key
+        variances = operator.sampled_diagonal(probes, key)
+    else:
+        variances = lx.diagonal(operator)
+    return join(unravel(operator.in_structure(), _root(variances)))
+
+
+def _root(x: Array) -> Array:
+    """√x, with no infinite derivative at zero."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def _flat_weights(weights: PyTree[ArrayLike] | None, outputs: Structure) -> Residuals:
+    def spread(weight: ArrayLike, output: jax.ShapeDtypeStruct) -> list[Array]:
+        full = jnp.broadcast_to(jnp.asarray(weight, float), output.shape)
+        return [full, full] if is_complex(output) else [full]
+
+    outputs = structure_of(outputs)
+    try:
+        given = jax.tree.broadcast(1 if weights is None else weights, outputs)
+        flat = ravel(jax.tree.map(spread, given, outputs))
+    except ValueError as error:
+        raise ValueError(
+            f"`weights` is {eqx.tree_pformat(weights)}, and the residual is "
+            f"{eqx.tree_pformat(outputs)}. Pass a number, or that pytree and shape."
+        ) from error
+    bad = weights is not None and ~jnp.all((flat >= 0) & (flat < jnp.inf))
+    return error_if(flat, bad, "A weight is negative or not finite. Pass numbers ≥ 0.")
+
+
+def _metric_and_variance(
+    r: Residuals,
+    counted: Bool[Array, " m"],
+    unknowns: Array,
+    loss: AbstractRobustLoss | None,
+    noise: ArrayLike | None,
+) -> tuple[Residuals, Scalar]:
+    """W and s², so that the covariance is s²(JᵀWJ)⁻¹."""
+
+    def derivatives(r: Array) -> tuple[Array, Array]:
+        """ψ and ψ′."""
+        ones = jnp.ones_like(r)
+        return (r, ones) if loss is None else jax.jvp(jax.grad(loss), (r,), (ones,))
+
+    (psi, slope), m = derivatives(r), jnp.sum(counted, dtype=r.dtype)
+    metric, share = jnp.maximum(slope, 0), unknowns.astype(r.dtype) / m
+    if noise is not None:
+        # The noise's own law stands in for the residuals, and no unknown is fit to it.
+        noise = checked_damping(noise, r.dtype, "noise")
+        psi, slope = derivatives(noise * jnp.asarray(_normal_sample(), r.dtype))
+        counted, share = jnp.ones(len(psi), bool), 0
+
+    def mean(x: Array) -> Scalar:
+        return jnp.mean(x, where=counted)
+
+    # Huber's correction for a small sample. In least squares every slope is one.
+    factor = 1 + share * mean((slope / mean(slope) - 1) ** 2)
+    factor *= mean(jnp.maximum(slope, 0)) / mean(slope) ** 2 / (1 - share)
+    sound = (share < 1) & (mean(slope) > 0)
+    return metric, jnp.where(sound, factor * mean(psi**2), jnp.inf)
+
+
+def _normal_sample() -> Float[np.ndarray, " count"]:
+    """Evenly spaced quantiles, scaled to a mean square of exactly one."""
+    levels = (np.arange(_NORMAL_QUANTILES) + 0.5) / _NORMAL_QUANTILES
+    sample = np.array([*map(statistics.NormalDist().inv_cdf, levels)])
+    return sample / np.sqrt(np.mean(sample**2))
+
+
+def _by_qr(
+    information: _Information, eps: float
+) -> tuple[Unknowns, Float[Array, "n k"], Bool[Array, " n"]]:
+    """The scale of the columns, R⁺ for A = QR, and the unknowns in A's null space."""
+    identity = jnp.eye(len(information.scale), dtype=information.scale.dtype)
+    columns = map_in_chunks(lambda i: information.push(identity[i]), len(identity))
+    scale = reciprocal(column_norms(columns.T))
+    _, core, _ = rank_revealing_qr(scale[:, None] * columns, eps)
+    # The rows of R are independent or zero, so the damping has only the zeros to mend.
+    factor = damped_pseudoinverse(core.T, jnp.asarray(eps**4, core.dtype)).T
+    lost = jnp.linalg.norm(identity - dot(factor, core), axis=1)
+    sensitivity = len(identity) ** 0.5 * (1 + jnp.linalg.norm(factor, axis=1))
+    rounding = _ROUNDING * eps * sensitivity
+    return scale, factor, ~((lost <= rounding) & (rounding < 0.1))
+
+
+def _by_probes(
+    information: _Information, eps: float
+) -> tuple[Unknowns, None, Bool[Array, " n"]]:
+    """The same with no factor. A null space shows as z − G⁺Gz, for a random z."""
+    column_key, null_key = jax.random.split(jax.random.key(0))
+    like = information.root
+    scale = reciprocal(
+        rough_columns(information.pull, like, _COLUMN_PROBES, column_key)
+    )
+    information = eqx.tree_at(lambda x: x.scale, information, scale)
+    probes = jax.random.normal(null_key, (_NULL_PROBES, len(scale)), scale.dtype)
+    lost = jax.lax.map(
+        lambda z: z - _Inverse(information, None)(information(z)), probes
+    )
+    return scale, None, ~jnp.all(jnp.abs(lost) <= eps**0.25, axis=0)
