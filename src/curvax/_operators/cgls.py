@@ -56,12 +56,13 @@ def cgls(
     rtol: ArrayLike,
     max_steps: ArrayLike,
     euclidean: bool,
+    start: Unknowns | None = None,
 ) -> LeastSquaresStep:
     """The x of least ‖Jx − b‖² + μ‖x‖², by Hestenes and Stiefel's method.
 
     It updates b − Jx, and not the residual of the normal equations, so that rounding
     does not square the condition number. A step costs one product with each of J, Jᵀ
-    and M⁻¹.
+    and M⁻¹. From a `start`, the gain and the gradient that it reports mean nothing.
     """
 
     def step(run: _Run) -> _Run:
@@ -98,10 +99,12 @@ def cgls(
 
     size, zero = norm(b), jnp.zeros(unknowns, b.dtype)
     one, no = jnp.ones_like(size), jnp.array(False)
+    x, left = (zero, b) if start is None else (start, b - push(start))
+    x, left = x * reciprocal(size), left * reciprocal(size)
     run = jax.lax.while_loop(
         lambda run: run.sound & ~run.converged & (run.steps < max_steps),
         step,
-        _Run(zero, b * reciprocal(size), zero, one, zero, one, jnp.int32(0), no, ~no),
+        _Run(x, left, zero, one, zero, one, jnp.int32(0), no, ~no),
     )
     # The iterates satisfy xᵀ(JᵀJ + μI)x = xᵀJᵀb, which gives a small gain accurately.
     gain = dot(run.first + damping * run.x, run.x)

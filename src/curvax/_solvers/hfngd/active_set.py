@@ -12,7 +12,7 @@ from ..._workarounds import dot
 from .model import Count, Flag, Residuals, Scalar, Unknowns
 
 # The most solves on smaller faces of the box. The next step carries on from the last.
-_FACES = 8
+_FACES = 64
 # A projected search shortens its step by this factor, until it is below `_SHORTEST`.
 _SHRINK, _SHORTEST = 4, 1e-3
 
@@ -39,14 +39,15 @@ def within_bounds(
     first: Unknowns,
     weights: Unknowns,
     push: Callable[[Unknowns], Residuals],
-    solve: Callable[[Residuals, Mask], tuple[Unknowns, Count]],
+    solve: Callable[[Residuals, Mask, Unknowns], tuple[Unknowns, Count]],
 ) -> tuple[Point, Count]:
     """A δ in `room` that lowers ‖Jδ + b‖² + ‖`weights`·δ‖², and the steps of CG.
 
     This is the minor iteration of Lin and Moré's TRON. From zero it searches along the
     projected path towards `first`, the minimum without bounds. It pins the unknowns
-    that reach a bound, and has `solve` find the minimum over the others. Each round
-    lowers the objective, and they end once that minimum is inside. `size` is ‖b‖.
+    that reach a bound, and has `solve` find the minimum over the others from there.
+    Each round lowers the objective, and they end once that minimum is inside.
+    `size` is ‖b‖.
     """
     unit = reciprocal(size)
 
@@ -81,7 +82,7 @@ def within_bounds(
 
         def minimum() -> tuple[Unknowns, Count]:
             held = jnp.where(pinned, point.change, 0)
-            change, cg_steps = solve(b + push(held), ~pinned)
+            change, cg_steps = solve(b + push(held), ~pinned, point.change - held)
             return jnp.where(pinned, held, change), cg_steps
 
         goes_on = jnp.any(pinned != face.pinned) & (face.solves < _FACES)

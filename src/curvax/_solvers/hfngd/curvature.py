@@ -85,13 +85,16 @@ class AbstractDampedSystem(eqx.Module):
         That residual is measured in the preconditioner's norm, unless `euclidean`.
         The change keeps to the bounds. One that they cut short is not `converged`.
         """
-        direction = self._solve(b, None, rtol, max_steps, euclidean)
+        direction = self._solve(b, rtol, max_steps, euclidean)
         model, scale = self.curvature.model, self.curvature.scale
         if model.box is None:
             return direction
 
-        def solve(b: Residuals, free: Mask) -> tuple[Unknowns, Count]:
-            found = self._solve(b, free, rtol, max_steps, euclidean)
+        def solve(b: Residuals, free: Mask, start: Unknowns) -> tuple[Unknowns, Count]:
+            face = self.curvature._rescaled(jnp.where(free, scale, 0))
+            found = face.damped(self.damping)._solve(
+                b, rtol, max_steps, euclidean, start=start
+            )
             return found.change, found.cg_steps
 
         room, first = model.box.around(model.y), direction.change
@@ -109,8 +112,10 @@ class AbstractDampedSystem(eqx.Module):
         )
 
     @abc.abstractmethod
-    def _solve(self, b: Residuals, free: Mask | None, *stopping: Any) -> Direction:
-        """`solve` with no bounds, for the unknowns that are `free`, or for all."""
+    def _solve(
+        self, b: Residuals, *stopping: Any, start: Unknowns | None = None
+    ) -> Direction:
+        """`solve`, as if there were no bounds. PCG may begin at the change `start`."""
 
     @abc.abstractmethod
     def estimate(self, b: Residuals, minus: Unknowns | None = None) -> Direction:
@@ -155,6 +160,9 @@ class AbstractCurvature(eqx.Module):
     @abc.abstractmethod
     def damped(self, damping: Scalar) -> AbstractDampedSystem:
         """The system at this damping."""
+
+    def _rescaled(self, scale: Unknowns) -> "AbstractCurvature":
+        return dataclasses.replace(self, scale=scale)
 
     @property
     def operator(self) -> GaussNewtonLinearOperator:
@@ -239,19 +247,17 @@ class PreconditionedSystem(AbstractDampedSystem):
 
     preconditioner: Callable[[Unknowns], Unknowns]
 
-    def _solve(self, b: Residuals, free: Mask | None, *stopping: Any) -> Direction:
-        def kept(v: Unknowns) -> Unknowns:
-            return v if free is None else jnp.where(free, v, 0)
-
-        model, scale = self.curvature.model, kept(self.curvature.scale)
-        operator = model.operator.scaled(model.unflatten(scale))
-        found = operator.with_damping(self.damping)._cgls(
-            b, lambda v: kept(self.preconditioner(v)), *stopping
-        )
+    def _solve(
+        self, b: Residuals, *stopping: Any, start: Unknowns | None = None
+    ) -> Direction:
+        scale = self.curvature.scale
+        operator = self.curvature.operator.with_damping(self.damping)
+        start = None if start is None else -start * reciprocal(scale)
+        found = operator._cgls(b, self.preconditioner, *stopping, start)
         gradient = found.gradient * reciprocal(scale)
         tally = found.num_steps, found.converged
         return self._direction(-scale * found.value, found.gain, gradient, *tally)
 
     def estimate(self, b: Residuals, minus: Unknowns | None = None) -> Direction:
         b = b if minus is None else b - self.curvature.model.push(minus)
-        return self._solve(b, None, _RTOL, _MAX_STEPS, False)
+        return self._solve(b, _RTOL, _MAX_STEPS, False)

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ...._bounds import Mask
 from ...._checks import check_fits
 from ...._chunks import Chunk, over_chunks
 from ...._linalg.qr import damped_pseudoinverse, dense_entries, rank_revealing_qr
@@ -75,11 +74,9 @@ class _Dense(AbstractCurvature):
 
     def damped(self, damping: Scalar) -> AbstractDampedSystem:
         shift = jnp.maximum(damping, self.floor)
-        inverse = self.inverse(shift, self.scale)
+        core = self.core * (self.columns * self.scale)[None]
+        inverse = damped_pseudoinverse(core, shift)
         return _DenseSystem(damping, shift, jnp.zeros_like(shift), self, inverse)
-
-    def inverse(self, shift: Scalar, scale: Unknowns) -> Float[Array, "n k"]:
-        return damped_pseudoinverse(self.core * (self.columns * scale)[None], shift)
 
     @property
     def is_singular(self) -> Flag:
@@ -122,12 +119,12 @@ class _DenseSystem(AbstractDampedSystem):
     curvature: _Dense
     inverse: Float[Array, "n k"]
 
-    def _solve(self, b: Residuals, free: Mask | None, *stopping: Any) -> Direction:
-        dense, size, inverse = self.curvature, norm(b), self.inverse
-        if free is not None:
-            inverse = dense.inverse(self.shift, jnp.where(free, dense.scale, 0))
+    def _solve(
+        self, b: Residuals, *stopping: Any, start: Unknowns | None = None
+    ) -> Direction:
+        dense, size = self.curvature, norm(b)
         projected = dot(dense.basis, b * reciprocal(size))
-        x = -dot(inverse, projected)
+        x = -dot(self.inverse, projected)
         image = dot(dense.core, dense.columns * dense.scale * x)
         # These terms are positive, so a small gain suffers no cancellation.
         gain = dot(image, image) + 2 * self.shift * dot(x, x)

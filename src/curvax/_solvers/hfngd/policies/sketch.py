@@ -1,5 +1,6 @@
 """The default policy: a fresh row sketch at every step."""
 
+import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
@@ -13,7 +14,7 @@ from ...._operators.woodbury import (
     WoodburyInverseLinearOperator,
     WoodburyLinearOperator,
 )
-from ...._trees import column_norms, reciprocal
+from ...._trees import column_norms, norm, reciprocal
 from ...._workarounds import OneOf
 from ..controls.base import Step
 from ..curvature import AbstractCurvature, Direction, PreconditionedSystem
@@ -29,6 +30,9 @@ _CROWDED, _MANY_CG_STEPS = 0.5, 10
 _SLOW = 0.5
 # A top rung that is too low is outgrown once so many steps have not halved the loss.
 _PATIENCE = 7
+# Bounds leave the sketch with columns of zeros. The refined inverse of a singular one
+# is noise unless the root of its shift is this many times eps·‖Y‖.
+_SINGULAR_FLOOR = 100
 
 
 class _State(NamedTuple):
@@ -67,7 +71,9 @@ class SketchPolicy(AbstractPolicy):
     def approximate(self, model: Model, key: PRNGKeyArray) -> Approximation:
         """The sketch at the largest rank, and folded in half for each smaller one."""
         plan, devices = plan_of(model.operator.jacobian, None), model._devices
-        ladder = tallest_ladder(plan, self.max_rank, model._budget.spare, devices.count)
+        # Within bounds, each face of the box is factored beside the whole.
+        spare = model._budget.spare // (1 if model.box is None else 2)
+        ladder = tallest_ladder(plan, self.max_rank, spare, devices.count)
         model._budget.check(ladder.entries, "A step with the smallest sketch")
         *lower, top = sorted({rung.rank for rung in ladder.rungs})
         key = devices.after((model.size, model._aux), key)
@@ -91,10 +97,15 @@ class SketchPolicy(AbstractPolicy):
         scale = model._devices.replicate(scale)
         level = jnp.minimum(state.level, len(ladder.rungs) - 1)
         options = tuple(_Option(rows[k], refined) for k, refined in ladder.rungs)
-        factored = OneOf(level, options).map(_Option.factored, scale)
+        rungs = OneOf(level, options)
         rank = jnp.int32([rung.rank for rung in ladder.rungs])[level]
-        shared = model, approximation.columns, scale, rank
-        return _Sketched(*shared, sketch, factored, state.least_shift, ladder), state, 0
+        shared = model, approximation.columns, scale, rank, sketch, rungs
+        factored = rungs.map(_Option.factored, scale)
+        resolved = state.least_shift
+        if model.box is not None:
+            least = _SINGULAR_FLOOR * model.eps * norm(scale * approximation.columns)
+            resolved = jnp.maximum(resolved, least**2)
+        return _Sketched(*shared, factored, resolved, ladder), state, 0
 
     def adapt(self, curvature: "_Sketched", state: _State, step: Step) -> _State:
         direction, level = step.direction, curvature.factored.index
@@ -147,9 +158,14 @@ def _folded(rows: Float[Array, "top ..."], rank: int) -> Float[Array, "k ..."]:
 
 class _Sketched(AbstractCurvature):
     sketch: RowSketch
+    rungs: OneOf
     factored: OneOf  # A `WoodburyLinearOperator`, on the rung in use.
     resolved: Scalar
     ladder: Ladder = eqx.field(static=True)
+
+    def _rescaled(self, scale: Unknowns) -> AbstractCurvature:
+        factored = self.rungs.map(_Option.factored, scale)
+        return dataclasses.replace(self, scale=scale, factored=factored)
 
     def damped(self, damping: Scalar) -> PreconditionedSystem:
         shift = jnp.maximum(damping, self.resolved)
