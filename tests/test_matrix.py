@@ -19,6 +19,7 @@ import numpy as np
 import optimistix as optx
 import pytest
 import scipy.linalg
+import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import curvax as cx
@@ -182,7 +183,55 @@ def with_rows(function):
     return functools.partial(function, rows=factor)
 
 
+def soft_maximum(z):
+    return jax.nn.logsumexp(flat(z))
+
+
+def dense_fisher(x):
+    p = scipy.special.softmax(np.tanh(tall(x) @ vector(x) / 20))
+    return dense_jacobian(x).T @ (np.diag(p) - np.outer(p, p)) @ dense_jacobian(x)
+
+
+def dense_hessian(x):
+    z = tall(x) @ vector(x) / 20
+    return -2 * tall(x).T * np.tanh(z) @ dense_jacobian(x)
+
+
+def at_data(kind, fn, rows=60, **kwargs):
+    return lambda x: kind(fn, tree(vector(x) / 20), tall(x)[:rows], **kwargs)
+
+
+def batch_term(y, batch):
+    return cx.GaussNewtonLinearOperator(batch_residuals, y, batch)
+
+
+def decayed(rate, values):
+    return jnp.exp(-rate * values / 500)
+
+
+def root_of(make, dense):
+    return lambda x: make(x).sqrt(), lambda x: scipy.linalg.sqrtm(dense(x))
+
+
 OPERATORS = {
+    "hessian": (
+        at_data(cx.HessianLinearOperator, lambda y, a: batch_residuals(y, a).sum()),
+        dense_hessian,
+    ),
+    "fisher": (
+        at_data(cx.GaussNewtonLinearOperator, tree_residuals, loss=soft_maximum),
+        dense_fisher,
+    ),
+    "tangent kernel": (
+        at_data(cx.TangentKernelLinearOperator, tree_residuals, 20),
+        lambda x: dense_jacobian(x)[:20] @ dense_jacobian(x)[:20].T,
+    ),
+    "batch sum": (
+        at_data(cx.BatchSumLinearOperator, batch_term, batch_size=25),
+        lambda x: dense_jacobian(x).T @ dense_jacobian(x),
+    ),
+    "woodbury root": root_of(*woodbury(gram, dense_gram)),
+    "complement root": root_of(nystrom, dense_nystrom),
     "gauss-newton": (gauss_newton, dense_gauss_newton),
     "weighted": (
         lambda x: gauss_newton(x, True),
@@ -239,7 +288,64 @@ def sketched_pcg(x, key):
     return flat(lx.linear_solve(as_operator(tall(x)), tree(image(x)), solver).value)
 
 
+def matrix_function(x, _):
+    f = eqx.Partial(decayed, x[0])
+    operator = cx.MatrixFunctionLinearOperator(gauss_newton(x), f)
+    return flat(operator.mv(tree(vector(x))))
+
+
+def dense_function(x):
+    return scipy.linalg.expm(-x[0] * dense_gauss_newton(x) / 500) @ vector(x)
+
+
+def approximated(x, key):
+    """At the operator's own rank, the approximation is exact."""
+    return flat(cx.nystrom(gram(x), 3, key=key).mv(tree(vector(x))))
+
+
+def block_product(x, _):
+    columns = jax.vmap(tree, 0, -1)(tall(x)[:9])
+    return flat(cx.multiply(gauss_newton(x, True), columns))
+
+
+def best_of_rank_two(x, key):
+    found = cx.truncated_svd(as_operator(tall(x)), 2, key=key)
+    left, right = (
+        jax.vmap(flat, -1)(v) for v in (found.left_vectors, found.right_vectors)
+    )
+    return found.singular_values * (right @ vector(x)) @ left
+
+
+def dense_rank_two(x):
+    left, values, right = np.linalg.svd(tall(x))
+    return left[:, :2] @ (values[:2] * (right[:2] @ vector(x)))
+
+
+def errors(x, _):
+    def residuals(y, args):
+        return tree(args[0] @ flat(y) - args[1])
+
+    start = tree(jnp.zeros(8, x.dtype))
+    return flat(cx.standard_errors(residuals, start, (tall(x)[:, :8], image(x))))
+
+
+def dense_errors(x):
+    inverse = np.linalg.inv(tall(x)[:, :8].T @ tall(x)[:, :8])
+    return np.sqrt(np.diag(inverse) * np.sum(image(x) ** 2) / 52)
+
+
 LINEAR = {
+    "matrix function": Entry(matrix_function, dense_function),
+    "nystrom approximation": Entry(approximated, lambda x: dense_gram(x) @ vector(x)),
+    "multiply": Entry(
+        block_product, lambda x: np.ravel(dense_gauss_newton(x, True) @ tall(x)[:9].T)
+    ),
+    "woodbury logdet": Entry(
+        lambda x, _: cx.WoodburyLinearOperator(gram(x), x[3]).logdet()[None],
+        lambda x: np.linalg.slogdet(dense_gram(x) + x[3] * np.eye(N))[1][None],
+    ),
+    "truncated_svd": Entry(best_of_rank_two, dense_rank_two),
+    "standard_errors": Entry(errors, dense_errors),
     "row_sketch": Entry(
         sketched_product, lambda x: (dense_jacobian(x) @ vector(x))[:8]
     ),
@@ -259,11 +365,14 @@ def spiked(x):
     return factor(x).T @ factor(x) + np.diag(np.linspace(-2, 2, N, dtype=x.dtype))
 
 
-def eigensolver_entry(solver):
+def eigensolver_entry(solver, which="largest"):
+    sign = 1 if which == "largest" else -1
+
     def ours(x, key):
-        solution = solver(as_operator(spiked(x), lx.symmetric_tag), 2, key=key)
+        operator = as_operator(sign * spiked(x), lx.symmetric_tag)
+        solution = solver(operator, 2, key=key, which=which)
         rows = jax.vmap(flat, -1)(solution.eigenvectors)
-        out = solution.eigenvalues * (rows @ vector(x)) @ rows
+        out = sign * solution.eigenvalues * (rows @ vector(x)) @ rows
         return jnp.where(solution.result == lx.RESULTS.successful, out, jnp.nan)
 
     def exact(x):
@@ -287,6 +396,12 @@ GRID = np.linspace(0, 2, 5)
 SPECTRAL = {
     "Lanczos": eigensolver_entry(cx.Lanczos(basis_size=20)),
     "OrthogonalIteration": eigensolver_entry(cx.OrthogonalIteration()),
+    "smallest": eigensolver_entry(cx.Lanczos(basis_size=20), "smallest"),
+    "magnitude": eigensolver_entry(cx.Lanczos(), "magnitude"),
+    "function trace": estimate_entry(
+        lambda a, x, **k: cx.estimate_trace(a, eqx.Partial(decayed, 500 * x[0]), **k),
+        lambda x: np.exp(-x[0] * x).sum(),
+    ),
     "dense eigensolve": eigensolver_entry(cx.Lanczos()),
     "trace": estimate_entry(lambda a, x, **k: cx.estimate_trace(a, **k), np.sum),
     "diagonal": estimate_entry(lambda a, x, **k: cx.estimate_diagonal(a, **k), np.copy),

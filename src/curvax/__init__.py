@@ -24,6 +24,8 @@ from ._linalg.eigen.estimates import (
 )
 from ._linalg.eigen.estimates import estimate_logdet as estimate_logdet
 from ._linalg.eigen.estimates import estimate_trace as estimate_trace
+from ._linalg.eigen.factorisation import LanczosFactorisation as LanczosFactorisation
+from ._linalg.eigen.factorisation import lanczos_factorisation as lanczos_factorisation
 from ._linalg.eigen.lanczos import Lanczos as Lanczos
 from ._linalg.eigen.lemma import PCGPrediction as PCGPrediction
 from ._linalg.eigen.lemma import predict_pcg as predict_pcg
@@ -31,13 +33,24 @@ from ._linalg.eigen.orthogonal_iteration import (
     OrthogonalIteration as OrthogonalIteration,
 )
 from ._linalg.hessian import HessianSolver as HessianSolver
+from ._linalg.matrix_function import (
+    MatrixFunctionLinearOperator as MatrixFunctionLinearOperator,
+)
+from ._linalg.matrix_function import MatrixFunctionSolution as MatrixFunctionSolution
+from ._linalg.nystrom import NystromApproximation as NystromApproximation
+from ._linalg.nystrom import nystrom as nystrom
 from ._linalg.pcg import PCG as PCG
+from ._linalg.sampling import sample_gaussian as sample_gaussian
 from ._linalg.sketched_pcg import SketchedPCG as SketchedPCG
+from ._linalg.svd import SingularSolution as SingularSolution
+from ._linalg.svd import truncated_svd as truncated_svd
+from ._operators.batch_sum import BatchSumLinearOperator as BatchSumLinearOperator
 from ._operators.cgls import LeastSquaresStep as LeastSquaresStep
 from ._operators.explain import explain_sketch as explain_sketch
 from ._operators.gauss_newton import (
     GaussNewtonLinearOperator as GaussNewtonLinearOperator,
 )
+from ._operators.hessian import HessianLinearOperator as HessianLinearOperator
 from ._operators.losses import AbstractRobustLoss as AbstractRobustLoss
 from ._operators.losses import CauchyLoss as CauchyLoss
 from ._operators.losses import HuberLoss as HuberLoss
@@ -46,9 +59,13 @@ from ._operators.low_rank import GramLinearOperator as GramLinearOperator
 from ._operators.low_rank import (
     TruncatedEigenLinearOperator as TruncatedEigenLinearOperator,
 )
+from ._operators.products import multiply as multiply
 from ._operators.sketch import RowSketch as RowSketch
 from ._operators.sketch import gram_diagonal as gram_diagonal
 from ._operators.sketch import row_sketch as row_sketch
+from ._operators.tangent_kernel import (
+    TangentKernelLinearOperator as TangentKernelLinearOperator,
+)
 from ._operators.woodbury import (
     WoodburyInverseLinearOperator as WoodburyInverseLinearOperator,
 )

@@ -2,12 +2,35 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.core import eval_jaxpr
+from jax.extend import core
 from jaxtyping import Array, PyTree
+
+
+class Closed(eqx.Module):
+    """A function of one pytree `like` this, with every array that it uses as a leaf.
+
+    What `equinox.filter_closure_convert` returns also keeps them inside its jaxpr,
+    where they would outlive their trace.
+    """
+
+    jaxpr: core.Jaxpr
+    stored: list[Array]
+    outputs: Any = eqx.field(static=True)
+
+    def __init__(self, fn: Callable, like: PyTree):
+        jaxpr, outputs = jax.make_jaxpr(fn, return_shape=True)(like)
+        self.jaxpr = jaxpr.replace(constvars=[], invars=jaxpr.all_invars)
+        self.stored, self.outputs = jaxpr.consts, jax.tree.structure(outputs)
+
+    def __call__(self, x: PyTree[Array]) -> PyTree[Array]:
+        arguments = *self.stored, *jax.tree.leaves(x)
+        return self.outputs.unflatten(eval_jaxpr(self.jaxpr, (), *arguments))
 
 
 @dataclasses.dataclass(frozen=True)

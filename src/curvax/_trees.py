@@ -87,3 +87,8 @@ def column_norms(matrix: Float[Array, "m n"]) -> Float[Array, " n"]:
 def reciprocal(x: Float[Array, "..."]) -> Float[Array, "..."]:
     """1/x, and zero where x is zero."""
     return jnp.where(x > 0, 1 / jnp.where(x > 0, x, 1), 0)
+
+
+def root(x: Float[Array, "..."]) -> Float[Array, "..."]:
+    """√x, with no infinite derivative at zero."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))

@@ -96,6 +96,14 @@ def eigh(matrix: Float[Array, "n n"]) -> tuple[Array, ...]:
 
 
 @one_at_a_time
+def singular_rows(matrix: Float[Array, "k n"]) -> tuple[Array, Array]:
+    """The singular values and the right vectors, as rows. QR goes first, for speed."""
+    q, r = jnp.linalg.qr(matrix.T)
+    left, values, _ = jnp.linalg.svd(r, full_matrices=False)
+    return values, dot(left.T, q.T)
+
+
+@one_at_a_time
 def cho_solve(lower: Float[Array, "n n"], b: Float[Array, " n"]) -> Float[Array, " n"]:
     """(LLᵀ)⁻¹b, where L is the lower triangle of `lower`."""
     return jsl.cho_solve((lower, True), b)

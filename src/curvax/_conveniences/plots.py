@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 Spectrum = ArrayLike | EigenSolution
 
+# On a linear scale, what is so many times lower than the peak cannot be read.
+_TALL = 30
+
 
 def plot_spectrum(
     spectrum: Spectrum | Mapping[str, Spectrum] | DensityEstimate,
@@ -27,7 +30,8 @@ def plot_spectrum(
     """Plot eigenvalues against their rank, or a spectral density with its error.
 
     The scale is logarithmic, and leaves out what rounding has put at or below zero,
-    unless an eigenvalue is plainly negative.
+    unless an eigenvalue is plainly negative. A density gets a logarithmic scale if its
+    peak would hide a single eigenvalue, whose height is then marked.
 
     **Arguments:**
 
@@ -146,6 +150,14 @@ def _plot_density(
     ax = _draw({None: (points, value)}, ax, "eigenvalue", "density")
     band = np.maximum(value - 2 * error, 0), value + 2 * error
     ax.fill_between(points, *band, color=ax.lines[-1].get_color(), alpha=0.25)
+    single = 1 / (density.size * (2 * np.pi) ** 0.5 * float(density.width))
+    # Beside a tall bulk, the bump of one eigenvalue shows only on a log scale.
+    if np.max(value) > _TALL * single and np.min(value) < np.max(value) / _TALL:
+        ax.set_yscale("log")
+        ax.set_ylim(single / 30, 3 * np.max(value))
+        ax.axhline(single, color="grey", linestyle=":", linewidth=1)
+        place = ax.get_yaxis_transform()
+        ax.text(0.99, 1.2 * single, "one eigenvalue", ha="right", transform=place)
     if threshold is not None:
         ax.axvline(threshold, color="grey", linestyle="--", linewidth=1)
     return ax

@@ -25,6 +25,7 @@ from .._trees import (
     precision,
     ravel,
     reciprocal,
+    root,
     structure_of,
     unravel,
 )
@@ -164,12 +165,12 @@ def covariance(
 
     def weighted(y: PyTree[Array]) -> tuple[Residuals, None]:
         r = ravel(split(fn(join(y), args), "fn(y, args)")).astype(flat.dtype)
-        return _root(weights) * jnp.where(weights > 0, r, 0), None
+        return root(weights) * jnp.where(weights > 0, r, 0), None
 
     linear = linearise(weighted, y)
     r, jacobian = finite_residual((linear.value, linear.jacobian()), linear.value)
     metric, variance = _metric_and_variance(r, weights > 0, jnp.sum(free), loss, noise)
-    information = _Information(jacobian, _root(metric), free.astype(flat.dtype))
+    information = _Information(jacobian, root(metric), free.astype(flat.dtype))
 
     m, n = len(r), len(flat)
     spare = (memory or default_memory((y, args))) // flat.dtype.itemsize
@@ -210,12 +211,7 @@ def standard_errors(
         variances = operator.sampled_diagonal(probes, key)
     else:
         variances = lx.diagonal(operator)
-    return join(unravel(operator.in_structure(), _root(variances)))
-
-
-def _root(x: Array) -> Array:
-    """√x, with no infinite derivative at zero."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+    return join(unravel(operator.in_structure(), root(variances)))
 
 
 def _flat_weights(weights: PyTree[ArrayLike] | None, outputs: Structure) -> Residuals:

@@ -9,9 +9,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._checks import check_fits, check_shapes
+from .._checks import check_fits, check_shapes, checked_damping
 from .._chunks import Chunk, over_chunks
 from .._trees import Structure, dtype_of, flat_mv
 
@@ -44,6 +44,23 @@ class AbstractSymmetricOperator(lx.AbstractLinearOperator):
 
     def _is_positive_semidefinite(self) -> bool:
         return True
+
+
+class AbstractDampedOperator(AbstractSymmetricOperator):
+    """An operator plus `damping` times the identity."""
+
+    damping: eqx.AbstractVar[Float[Array, ""]]
+
+    def with_damping(self, damping: ArrayLike) -> Self:
+        """This operator with another damping. A traced one is not checked."""
+        damping = checked_damping(damping, self.damping.dtype, at_run_time=False)
+        return eqx.tree_at(lambda self: self.damping, self, damping)
+
+
+def plus_damping(
+    image: PyTree[Array], damping: Float[Array, ""], vector: PyTree[Array]
+) -> PyTree[Array]:
+    return jax.tree.map(lambda x, v: x + damping.astype(v.dtype) * v, image, vector)
 
 
 def conformed(vector: PyTree, structure: Structure) -> PyTree[Array]:

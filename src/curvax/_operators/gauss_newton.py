@@ -16,6 +16,8 @@ from .._checks import (
     finite_residual,
     real_arrays,
 )
+from .._devices import Devices
+from .._rows.plan import Plan
 from .._trees import (
     Structure,
     detached,
@@ -25,11 +27,16 @@ from .._trees import (
     structure_of,
     unravel,
 )
-from .base import AbstractSymmetricOperator, conformed
+from .base import AbstractDampedOperator, conformed, plus_damping
 from .cgls import LeastSquaresStep, cgls
 from .jacobian import ScaledJacobian, flat_products, linearise, transposed_mv
-from .metric import blocks_of
-from .sketch import RowSketch, diagonal_by_rows, plan_of, weighted_sketch
+from .metric import blocks_of, metric_of
+from .products import Block, Rows
+from .row_blocks import diagonal_by_rows, gain_of_rows, products_by_rows
+from .sketch import RowSketch, plan_of, weighted_sketch
+
+# Fewer vectors than this do not repay the time that J's rows take to compile.
+_FEW_VECTORS = 8
 
 
 # Under `filter_jit` a second operator for the same `fn` shares the first one's jaxpr,
@@ -42,7 +49,7 @@ def _linearise(
     return linear.value, linear.jacobian()
 
 
-class GaussNewtonLinearOperator(AbstractSymmetricOperator):
+class GaussNewtonLinearOperator(AbstractDampedOperator):
     """JᵀWJ + damping·I, where J is the Jacobian of `fn(y, args)` in `y`.
 
     `fn` is linearised once, here. A product then costs one forward and one reverse
@@ -57,6 +64,9 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
     - `damping`: a number ≥ 0.
     - `metric`: W, a positive semidefinite lineax operator on the residuals. The
         default is the identity.
+    - `loss`: in place of a metric, a convex scalar function of `fn`'s output, whose
+        Hessian there is W. That gives the generalised Gauss-Newton matrix, which for
+        cross-entropy is the Fisher matrix. A loss that is not convex there is refused.
 
     **Attributes:** `jacobian` is J as an operator, and `residual` is `fn(y, args)`.
     """
@@ -74,13 +84,18 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
         damping: ArrayLike = 0.0,
         *,
         metric: lx.AbstractLinearOperator | None = None,
+        loss: Callable[[PyTree[Array]], Float[Array, ""]] | None = None,
     ):
         y = real_arrays(y, "y")
         self.damping = checked_damping(damping, dtype_of(y))
         residual, jacobian = _linearise(fn, y, args)
         # J may hold no array that could carry the check.
         self.residual, self.jacobian = finite_residual((residual, jacobian), residual)
-        if metric is not None:
+        if loss is not None:
+            if metric is not None:
+                raise ValueError("`loss` takes the place of `metric`. Pass one.")
+            metric = metric_of(loss, self.residual)
+        elif metric is not None:
             if not (
                 isinstance(metric, lx.AbstractLinearOperator)
                 and lx.is_positive_semidefinite(metric)
@@ -109,13 +124,11 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
         check_real_operator(jacobian, "jacobian")
         if residual is not None:
             check_shapes(residual, jacobian.out_structure(), "`residual`")
-        operator = cls._of(jacobian=jacobian, residual=residual, metric=None)
-        return operator.with_damping(damping)
-
-    def with_damping(self, damping: ArrayLike) -> Self:
-        """This operator with another damping. A traced one is not checked."""
-        dtype = dtype_of(self.in_structure())
-        return self._replace(damping=checked_damping(damping, dtype, at_run_time=False))
+        dtype = dtype_of(jacobian.in_structure())
+        damping = checked_damping(damping, dtype, at_run_time=False)
+        return cls._of(
+            jacobian=jacobian, residual=residual, damping=damping, metric=None
+        )
 
     def scaled(self, scale: PyTree[ArrayLike]) -> Self:
         """The operator of J·diag(`scale`), with the same metric and damping.
@@ -186,11 +199,26 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
     def _replace(self, **fields: Any) -> Self:
         return self._of(**vars(self) | fields)
 
+    def _plan(self) -> Plan:
+        blocks = None if self.metric is None else blocks_of(self.metric)
+        return plan_of(self.jacobian, blocks)
+
+    def _block(self, count: int) -> Block | None:
+        if count < _FEW_VECTORS or Devices(self).mesh:
+            return None
+        plan = self._plan()
+
+        def times(rows: Rows) -> Rows:
+            images = products_by_rows(plan, self.in_structure(), self.metric, rows)
+            return images + self.damping * rows
+
+        gain = gain_of_rows(plan, count, sides=1 if self.metric is None else 2)
+        return Block(times, gain) if gain > 1 else None
+
     @eqx.filter_jit
     def _diagonal(self) -> Float[Array, " n"]:
         """By the rows of J, or by n products if those are less work."""
-        blocks = None if self.metric is None else blocks_of(self.metric)
-        plan = plan_of(self.jacobian, blocks)
+        plan = self._plan()
         rows = plan.points * plan.largest_point
         if rows * plan.bucket_work() >= 2 * plan.unknowns * plan.pass_work():
             return super()._diagonal()
@@ -202,11 +230,7 @@ class GaussNewtonLinearOperator(AbstractSymmetricOperator):
         if self.metric is not None:
             weighted = self.metric.mv(image)
             image = jax.tree.map(lambda w, x: w.astype(x.dtype), weighted, image)
-        return jax.tree.map(
-            lambda g, v: g + self.damping.astype(v.dtype) * v,
-            transposed_mv(self.jacobian, image),
-            vector,
-        )
+        return plus_damping(transposed_mv(self.jacobian, image), self.damping, vector)
 
     def in_structure(self) -> Structure:
         return self.jacobian.in_structure()

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.core
 import lineax as lx
 from jax.extend import core
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from .._checks import check_fits
+from .._closures import Closed
 from .._devices import Devices
 from .._trees import (
     Structure,
@@ -55,27 +55,6 @@ class Linear(NamedTuple):
         return _Jacobian(self)
 
 
-class _Push(eqx.Module):
-    """v ↦ Jv, with every array that it uses as a leaf.
-
-    What `equinox.filter_closure_convert` returns also keeps them inside its jaxpr,
-    where they would outlive their trace.
-    """
-
-    jaxpr: core.Jaxpr
-    stored: list[Array]
-    outputs: Any = eqx.field(static=True)
-
-    def __init__(self, linear: Linear):
-        jaxpr = jax.make_jaxpr(linear.push)(linear.inputs)
-        self.jaxpr = jaxpr.replace(constvars=[], invars=jaxpr.all_invars)
-        self.stored, self.outputs = jaxpr.consts, jax.tree.structure(linear.value)
-
-    def __call__(self, vector: PyTree[Array]) -> PyTree[Array]:
-        arguments = *self.stored, *jax.tree.leaves(vector)
-        return self.outputs.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *arguments))
-
-
 class _Dense(eqx.Module):
     """v ↦ Jv by the matrix, from a reverse pass a row or a forward pass a column."""
 
@@ -112,7 +91,11 @@ class _Jacobian(lx.FunctionLinearOperator):
     """J, whose dense matrix is refused if it cannot fit."""
 
     def __init__(self, linear: Linear):
-        push = _Push(linear) if linear.is_two_way() else _Dense(linear)
+        push = (
+            Closed(linear.push, linear.inputs)
+            if linear.is_two_way()
+            else _Dense(linear)
+        )
         super().__init__(push, linear.inputs, closure_convert=False)
 
     def mv(self, vector: PyTree[Array]) -> PyTree[Array]:

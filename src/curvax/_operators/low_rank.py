@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from .._checks import error_if, real_arrays
-from .._trees import Structure, ravel, structure_of, unravel
+from .._trees import Structure, ravel, root, structure_of, unravel
 from .._workarounds import dot
 from .base import AbstractSymmetricOperator
 
@@ -74,7 +74,7 @@ class TruncatedEigenLinearOperator(AbstractLowRankOperator):
 
     def _factor(self) -> Float[Array, "k n"]:
         rows = self._rows()
-        return jnp.sqrt(self.eigenvalues.astype(rows.dtype))[:, None] * rows
+        return root(self.eigenvalues.astype(rows.dtype))[:, None] * rows
 
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         rows = self._rows()

@@ -1,20 +1,25 @@
-"""The blocks of a metric W on the residuals, and a square root of it."""
+"""A metric W on the residuals: that of a loss, its blocks, and its square root."""
 
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from .._checks import check_fits, error_if
+from .._random import uniform
 from .._rows.blocks import find_blocks
 from .._rows.dealing import members, place_in_group
 from .._rows.labels import Labels
-from .._trees import dtype_of, flat_mv
+from .._trees import detached, dtype_of, flat_mv, reciprocal
 from .._workarounds import dot
 from .base import map_in_chunks
+from .hessian import HessianLinearOperator
+
+_CONVEXITY_STEPS = 32
 
 
 def blocks_of(metric: lx.AbstractLinearOperator) -> Labels:
@@ -22,6 +27,51 @@ def blocks_of(metric: lx.AbstractLinearOperator) -> Labels:
     if lx.is_diagonal(metric):
         return np.arange(metric.in_size())
     return find_blocks(metric.mv, metric.in_structure())
+
+
+def metric_of(loss: Callable, outputs: PyTree[Array]) -> lx.AbstractLinearOperator:
+    """The Hessian of `loss` at `outputs`, tagged, if it is positive semidefinite."""
+    if not callable(loss):
+        raise TypeError(f"`loss` is {loss!r}. Pass a scalar function of `fn`'s output.")
+    hessian = HessianLinearOperator(_of_outputs, outputs, loss)
+    return error_if(
+        lx.TaggedLinearOperator(hessian, lx.positive_semidefinite_tag),
+        _is_indefinite(detached(hessian)),
+        "`loss` is not convex at `fn(y, args)`: its Hessian has a negative eigenvalue, "
+        "or is not finite. Move what is not convex into `fn`, or use "
+        "`HessianLinearOperator`.",
+    )
+
+
+def _of_outputs(outputs: PyTree[Array], loss: Callable) -> Array:
+    return loss(outputs)
+
+
+@eqx.filter_jit
+def _is_indefinite(metric: lx.AbstractLinearOperator) -> Bool[Array, ""]:
+    """Whether conjugate gradients, on each block alone, meet negative curvature.
+
+    That decides it for narrow blocks, and finds the extreme eigenvalues of wide ones.
+    """
+    blocks, mv = blocks_of(metric), flat_mv(metric)
+    dtype, width = dtype_of(metric.in_structure()), np.bincount(blocks).max()
+    start = uniform(jax.random.key(0), 0, jnp.zeros(len(blocks), dtype))
+    # A softmax's Hessian is a difference of probabilities, and rounds as they do.
+    slack = jnp.finfo(dtype).eps ** 0.5 * jnp.max(jnp.abs(mv(start)), initial=1)
+
+    def inner(a: Array, b: Array) -> Array:
+        return jax.ops.segment_sum(a * b, blocks, len(blocks))[blocks]
+
+    def step(_: Array, carry: tuple) -> tuple:
+        residual, direction, found = carry
+        image = mv(direction) + slack * direction
+        curvature, size = inner(direction, image), inner(residual, residual)
+        residual -= size * reciprocal(curvature) * image
+        ratio = inner(residual, residual) * reciprocal(size)
+        return residual, residual + ratio * direction, found | ~jnp.all(curvature >= 0)
+
+    steps = min(int(width), _CONVEXITY_STEPS)
+    return jax.lax.fori_loop(0, steps, step, (start, start, jnp.array(False)))[2]
 
 
 def square_root(

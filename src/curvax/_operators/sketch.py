@@ -19,14 +19,15 @@ from .._devices import Devices
 from .._random import random_bits
 from .._rows.cost import chunk_size
 from .._rows.cuts import make_plan
-from .._rows.dealing import Rounds, place_in_group
+from .._rows.dealing import Rounds
 from .._rows.labels import Labels
-from .._rows.plan import USUAL_RANK, Plan
+from .._rows.plan import Plan
 from .._rows.report import report_of, warn_once
 from .._rows.rows import row_functions
-from .._trees import Structure, dtype_of, flat_mv, ravel, structure_of, unravel
+from .._trees import Structure, dtype_of, ravel, structure_of, unravel
 from .low_rank import GramLinearOperator
 from .metric import blocks_of, square_root
+from .row_blocks import diagonal_by_rows
 
 
 class RowSketch(GramLinearOperator):
@@ -185,32 +186,3 @@ def gram_diagonal(jacobian: lx.AbstractLinearOperator) -> PyTree[Array]:
     check_real_operator(jacobian, "jacobian")
     plan, unknowns = plan_of(jacobian), jacobian.in_structure()
     return unravel(unknowns, diagonal_by_rows(plan, unknowns))
-
-
-def diagonal_by_rows(
-    plan: Plan, unknowns: Structure, metric: lx.AbstractLinearOperator | None = None
-) -> Float[Array, " n"]:
-    """The diagonal of JᵀWJ: the sum over the rows of J, each times that of WJ."""
-    residuals, buckets = plan.program.input_structure(), plan.points
-    # A loop of several groups holds a row for every bucket.
-    if not all(loop.is_one_group(buckets) for loop in plan.loops()):
-        buckets = min(buckets, USUAL_RANK)
-    rounds, row_function = Rounds(plan, buckets), row_functions(plan, buckets)
-    place = place_in_group(plan.point_of[:-1])
-    pass_of = rounds.round_of[:-1] * plan.largest_point + place
-
-    def add_pass(index: Array, total: Float[Array, " n"]) -> Float[Array, " n"]:
-        # With one residual of one point in each bucket, the rows are those of J.
-        chosen = jnp.asarray(pass_of, index.dtype) == index
-        chosen = chosen.astype(dtype_of(residuals))
-        sides = [chosen] if metric is None else [chosen, flat_mv(metric)(chosen)]
-        sides = [row_function(unravel(residuals, x), rounds.fixed) for x in sides]
-
-        def add(total: Array, chunk: Chunk) -> Array:
-            rows = [jax.vmap(row)(chunk.indices) for row in sides]
-            return total + jnp.sum(rows[0] * rows[-1], 0, where=chunk.new[:, None])
-
-        return over_chunks(add, total, buckets, chunk_size(plan, buckets))
-
-    zero = jnp.zeros(plan.unknowns, dtype_of(unknowns))
-    return jax.lax.fori_loop(0, rounds.count * plan.largest_point, add_pass, zero)

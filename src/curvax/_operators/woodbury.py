@@ -13,13 +13,38 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from .._checks import check_fits, check_shapes, checked_damping, error_if
 from .._devices import Devices
 from .._trees import Structure, dtype_of, flat_mv, ravel, unravel
-from .._workarounds import ByColumns, cho_solve, dot, solve_lower
-from .base import AbstractSymmetricOperator, conformed
+from .._workarounds import ByColumns, cho_solve, dot, singular_rows, solve_lower
+from .base import AbstractDampedOperator, AbstractSymmetricOperator, conformed
+from .functions import small_function
 from .kernel import Kernel, Rows, refined_kernel, squared_kernel
-from .low_rank import AbstractLowRankOperator, TruncatedEigenLinearOperator
+from .low_rank import (
+    AbstractLowRankOperator,
+    GramLinearOperator,
+    TruncatedEigenLinearOperator,
+)
 
 
-class WoodburyLinearOperator(AbstractSymmetricOperator):
+class Eigenpairs(NamedTuple):
+    """A matrix with `values` along orthonormal or zero `rows`, and `rest` else."""
+
+    values: Float[Array, " k"]
+    rows: Float[Array, "k n"]
+    rest: Float[Array, ""]
+
+    def power(self, power: float, v: Float[Array, "*k n"]) -> Float[Array, "*k n"]:
+        """That power of the matrix, times a vector or each of some rows."""
+        excess = jnp.expand_dims(
+            self.values**power - self.rest**power, range(v.ndim - 1)
+        )
+        return self.rest**power * v + dot(excess * dot(v, self.rows.T), self.rows)
+
+    def logdet(self) -> Float[Array, ""]:
+        used = jnp.any(self.rows != 0, axis=1)
+        excess = jnp.sum(jnp.log(self.values / self.rest), where=used)
+        return self.rows.shape[1] * jnp.log(self.rest) + excess
+
+
+class WoodburyLinearOperator(AbstractDampedOperator):
     """M = low_rank + damping·I.
 
     **Arguments:**
@@ -99,10 +124,29 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
     def in_structure(self) -> Structure:
         return self.low_rank.in_structure()
 
-    def with_damping(self, damping: ArrayLike) -> Self:
-        """The same with another damping. What `factor` has computed is kept."""
-        damping = checked_damping(damping, self.damping.dtype, at_run_time=False)
-        return eqx.tree_at(lambda self: self.damping, self, damping)
+    def _positive(self) -> Self:
+        least = self.damping
+        if self.complement is not None:
+            least = jnp.minimum(least, self.complement)
+        message = (
+            "With no damping a low-rank operator is singular. Pass a `damping` > 0."
+        )
+        return error_if(self, least == 0, message)
+
+    def _scaled_factor(self) -> Float[Array, "k n"]:
+        return self.low_rank._factor() * self._scales()[None]
+
+    def _eigenpairs(self) -> Eigenpairs:
+        """They pass no derivative."""
+        return _eigenpairs_of(jax.lax.stop_gradient(self._positive()))
+
+    def logdet(self) -> Float[Array, ""]:
+        """log det M, exactly, from a QR factorisation in 4k²n operations."""
+        return _logdet_of(self._positive())
+
+    def sqrt(self) -> "WoodburyLinearOperator":
+        """The symmetric root M^½, in 4k²n operations. Its `inverse` is M^(−½)."""
+        return _root_of(self._positive())
 
     def factor(self, *, refine: bool = True) -> Self:
         """The same, with all the work done that `inverse` shares between dampings.
@@ -133,17 +177,7 @@ class WoodburyLinearOperator(AbstractSymmetricOperator):
         After `factor` this costs k³/3 operations, and a product 8kn, or 4kn if it was
         not refined. A damping below eps² times the trace counts as that much.
         """
-        operator = self
-        if self._kernel is None:
-            least = self.damping
-            if self.complement is not None:
-                least = jnp.minimum(least, self.complement)
-            operator = error_if(
-                self,
-                least == 0,
-                "With no damping a low-rank operator has no inverse. Pass a "
-                "`damping` > 0.",
-            ).factor()
+        operator = self if self._kernel else self._positive().factor()
         fixed = jax.lax.stop_gradient(operator)
         if fixed._kernel is None:
             return WoodburyInverseLinearOperator(operator, fixed.damping, None)
@@ -256,16 +290,60 @@ class _Core(NamedTuple):
 
 def _eigen_core(operator: WoodburyLinearOperator) -> _Core:
     """With c on the complement, M = V(Λ + μ − c)Vᵀ + cI, whose core is diagonal."""
-    pairs, shift = operator.low_rank, operator.complement
-    assert isinstance(pairs, TruncatedEigenLinearOperator) and shift is not None
-    values = pairs.eigenvalues.astype(shift.dtype) + operator.damping
+    values, rows, shift = _with_complement(operator)
     excess = values - shift
     return _Core(
-        Rows(pairs._rows(), operator._scales()),
+        Rows(rows, operator._scales()),
         lambda w: excess / values * w,
         lambda z: jnp.where(excess == 0, 0, z / excess),
         shift,
     )
+
+
+def _with_complement(operator: WoodburyLinearOperator) -> Eigenpairs:
+    pairs, rest = operator.low_rank, operator.complement
+    assert isinstance(pairs, TruncatedEigenLinearOperator) and rest is not None
+    values = pairs.eigenvalues.astype(rest.dtype) + operator.damping
+    return Eigenpairs(values, pairs._rows(), rest)
+
+
+@jax.jit
+def _eigenpairs_of(operator: WoodburyLinearOperator) -> Eigenpairs:
+    if operator.complement is not None:
+        return _with_complement(operator)
+    singular, rows = singular_rows(operator._scaled_factor())
+    return Eigenpairs(singular**2 + operator.damping, rows, operator.damping)
+
+
+@jax.jit
+def _logdet_of(operator: WoodburyLinearOperator) -> Float[Array, ""]:
+    """det(YᵀY + μI) = μⁿ·det(YYᵀ/μ + I), whose root is that of R in [Yᵀ/√μ; I] = QR."""
+    if operator.complement is not None:
+        return _with_complement(operator).logdet()
+    factor = operator._scaled_factor() / jnp.sqrt(operator.damping)
+    tall = factor.T if len(factor) < operator.in_size() else factor
+    stacked = jnp.vstack([tall, jnp.eye(tall.shape[1], dtype=tall.dtype)])
+    diagonal = jnp.abs(jnp.diagonal(jnp.linalg.qr(stacked, mode="r")))
+    return operator.in_size() * jnp.log(operator.damping) + 2 * jnp.log(diagonal).sum()
+
+
+def _root_weight(damping: Array, values: Array) -> Array:
+    return (jnp.sqrt(jnp.maximum(values, 0) + damping) + jnp.sqrt(damping)) ** -0.5
+
+
+@jax.jit
+def _root_of(operator: WoodburyLinearOperator) -> WoodburyLinearOperator:
+    """(YᵀY + μI)^½ = Yᵀ(√(YYᵀ + μI) + √μ·I)⁻¹Y + √μ·I."""
+    root = jnp.sqrt(operator.damping)
+    if operator.complement is not None:
+        values, _, rest = _with_complement(operator)
+        excess = jnp.sqrt(values) - root
+        low_rank = eqx.tree_at(lambda x: x.eigenvalues, operator.low_rank, excess)
+        return WoodburyLinearOperator(low_rank, root, complement=jnp.sqrt(rest))
+    factor, weight = operator._scaled_factor(), eqx.Partial(_root_weight, root**2)
+    factor = dot(small_function(dot(factor, factor.T), weight), factor)
+    low_rank = GramLinearOperator(factor, operator.in_structure())
+    return WoodburyLinearOperator(low_rank, root)
 
 
 def _is_orthonormal(rows: Float[Array, "k n"]) -> Bool[Array, ""]:

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,22 +17,24 @@ from ..._checks import (
     check_tolerances,
     real_arrays,
 )
-from ..._trees import detached, dtype_of, norm, precision, ravel, unravel
+from ..._operators.products import as_columns, with_last_axis
+from ..._trees import detached, dtype_of, norm, precision, ravel
 from ..._workarounds import dot
 from ..symmetry import allowed_asymmetry
 from .dense import Spectrum
 from .derivative import with_derivatives
+from .ends import Pairs, by_magnitude, smallest
 
 # The memory of an m × m eigensolve, in units of m².
 EIGH_COPIES = 4
 
 
 class EigenSolution(eqx.Module):
-    """The top k eigenpairs of an operator.
+    """k eigenpairs of an operator.
 
     **Attributes:**
 
-    - `eigenvalues`: descending.
+    - `eigenvalues`: the most extreme first, so by default descending.
     - `eigenvectors`: orthonormal; the operator's pytree with a last axis of length k.
     - `residual_norms`: ‖Av − λv‖ for each pair.
     - `num_products`: how many vectors the operator was applied to.
@@ -46,18 +48,6 @@ class EigenSolution(eqx.Module):
     residual_norms: Float[Array, " k"]
     num_products: Int[Array, ""]
     result: lx.RESULTS
-
-
-class Pairs(NamedTuple):
-    """What an iteration found, on flat vectors."""
-
-    values: Float[Array, " k"]
-    rows: Float[Array, "k n"]
-    residual_norms: Float[Array, " k"]
-    products: Int[Array, ""]
-    scale: Float[Array, ""]  # the estimate of ‖A‖ that `rtol` refers to
-    asymmetry: Float[Array, ""]  # the largest |uᵀAv − vᵀAu| that was met
-    finished: Bool[Array, ""]  # false if the step cap ended the iteration
 
 
 class Tolerance(NamedTuple):
@@ -87,8 +77,7 @@ def checked_symmetric(operator: lx.AbstractLinearOperator) -> lx.AbstractLinearO
     if operator.in_size() != operator.out_size():
         raise ValueError(
             f"The operator is {operator.out_size()} × {operator.in_size()}, not "
-            "square. For singular values, pass `operator.T @ operator`, tagged "
-            "symmetric."
+            "square. For singular values, use `truncated_svd`."
         )
     structure = operator.in_structure()
     for leaf in jax.tree.leaves(structure):
@@ -157,8 +146,9 @@ class AbstractEigensolver(eqx.Module):
         *,
         key: PRNGKeyArray,
         start: PyTree[ArrayLike] | None = None,
+        which: Literal["largest", "smallest", "magnitude"] = "largest",
     ) -> EigenSolution:
-        """The k algebraically largest eigenvalues of `operator`, with their vectors.
+        """The k most extreme eigenvalues of `operator`, with their vectors.
 
         **Arguments:**
 
@@ -166,7 +156,13 @@ class AbstractEigensolver(eqx.Module):
         - `k`: a Python integer from 1 to the operator's size.
         - `key`: draws the random vectors.
         - `start`: a guess at the k eigenvectors, such as an earlier solution's.
+        - `which`: `"largest"`, descending; `"smallest"`, ascending; or `"magnitude"`,
+            by descending size, which searches both ends and so costs twice as much.
         """
+        if which not in ("largest", "smallest", "magnitude"):
+            raise ValueError(
+                f'`which` is {which!r}. Pass "largest", "smallest" or "magnitude".'
+            )
         operator = checked_symmetric(operator)
         structure, n = operator.in_structure(), operator.in_size()
         check_count(k, "k")
@@ -185,18 +181,25 @@ class AbstractEigensolver(eqx.Module):
         )
         if start is not None:
             start = real_arrays(start, "start")
-            columns = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct((*x.shape, k), x.dtype), structure
-            )
-            check_shapes(start, columns, "`start`")
+            check_shapes(start, with_last_axis(structure, k), "`start`")
         fixed, start = detached((operator, start))
-        if self._basis_size(k) >= n:
-            pairs = _dense(fixed, k)
+        if start is not None:
+            start = _unit_rows(start, dtype_of(structure))
+
+        def search(operator: lx.AbstractLinearOperator, k: int) -> Pairs:
+            if self._basis_size(k) >= n:
+                return _dense(operator, k)
+            return self._iterate(operator, k, key, None if start is None else start[:k])
+
+        if which == "magnitude" and lx.is_positive_semidefinite(operator):
+            which = "largest"
+        if which == "largest":
+            pairs = search(fixed, k)
         else:
-            if start is not None:
-                start = _unit_rows(start, dtype_of(structure))
-            pairs = self._iterate(fixed, k, key, start)
-        return _solution(operator, pairs, self._tolerance(operator))
+            pairs = (smallest if which == "smallest" else by_magnitude)(
+                search, fixed, k
+            )
+        return _solution(operator, pairs, self._tolerance(operator), which)
 
 
 @eqx.filter_jit
@@ -208,7 +211,7 @@ def _unit_rows(columns: PyTree[Array], dtype: jnp.dtype) -> Float[Array, "k n"]:
 
 @eqx.filter_jit
 def _solution(
-    operator: lx.AbstractLinearOperator, pairs: Pairs, tolerance: Tolerance
+    operator: lx.AbstractLinearOperator, pairs: Pairs, tolerance: Tolerance, which: str
 ) -> EigenSolution:
     codes = lx.RESULTS
     small = jnp.max(pairs.residual_norms) <= tolerance(pairs.scale)
@@ -223,9 +226,8 @@ def _solution(
     rows = jnp.where(flipped[:, None], -pairs.rows, pairs.rows)
     # Eigenvalues closer than this cannot be told apart.
     blur = pairs.residual_norms + 8 * tolerance.eps * pairs.scale
-    values, rows = with_derivatives(operator, pairs.values, rows, blur)
-    structure = operator.in_structure()
-    vectors = jax.vmap(lambda row: unravel(structure, row), out_axes=-1)(rows)
+    values, rows = with_derivatives(operator, pairs.values, rows, blur, which=which)
+    vectors = as_columns(operator.in_structure(), rows)
     return EigenSolution(values, vectors, pairs.residual_norms, pairs.products, result)
 
 

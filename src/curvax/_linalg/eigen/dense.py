@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, PyTree
 
-from ..._trees import dtype_of, flat_mv, precision
+from ..._operators.products import products
+from ..._trees import dtype_of, precision
 from ..._workarounds import dot
 from .derivative import with_derivatives
 from .quadrature import Function, rounding_of
@@ -17,10 +18,9 @@ from .ritz import leading_eigh
 
 
 def columns_of(operator: lx.AbstractLinearOperator) -> Float[Array, "n n"]:
-    """The operator's columns as rows, by one product after another."""
+    """The operator's columns as rows."""
     identity = jnp.eye(operator.in_size(), dtype=dtype_of(operator.in_structure()))
-    # Without the checkpoint, reverse mode would store the inside of every product.
-    return jax.lax.map(jax.checkpoint(flat_mv(operator)), identity)
+    return products(operator, identity)
 
 
 def asymmetry_of(matrix: Float[Array, "n n"]) -> Float[Array, ""]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, PyTree
 
-from ..._trees import binary_scale, flat_mv
+from ..._trees import binary_scale, flat_mv, reciprocal
 from ..._workarounds import dot
 from ..pcg import conjugate_gradients
 from .recurrence import Product
@@ -32,20 +32,26 @@ def with_derivatives(
     values: Float[Array, " k"],
     rows: Float[Array, "k n"],
     blur: Float[Array, " k"],
+    *,
+    which: str = "largest",
+    complete: bool = False,
 ) -> tuple[Float[Array, " k"], Float[Array, "k n"]]:
-    """`values` and `rows`, the top eigenpairs of `operator`, made to follow it.
+    """`values` and `rows`, extreme eigenpairs of `operator`, made to follow it.
 
     dλᵢ = vᵢᵀ dA vᵢ. Along the other vectors, dvᵢ is the usual sum over 1/(λᵢ − λⱼ),
     less the terms whose eigenvalues agree to within `blur`. On their complement it
-    solves (λᵢ − A) dvᵢ = dA vᵢ, which is positive definite there.
+    solves (λᵢ − A) dvᵢ = dA vᵢ, which is definite there. If the pairs are `complete`,
+    A is zero there.
     """
     return values, rows
 
 
 @with_derivatives.def_jvp
-def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+def _(
+    primals: tuple, tangents: tuple, *, which: str = "largest", complete: bool = False
+) -> tuple[tuple, tuple]:
     operator, *_, blur = primals
-    values, rows = with_derivatives(*primals)
+    values, rows = with_derivatives(*primals, which=which, complete=complete)
 
     changes = jax.lax.map(lambda row: product_tangent(operator, tangents[0], row), rows)
     inside = dot(changes, rows.T)
@@ -61,6 +67,8 @@ def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     def outside(pair: tuple[Array, Array]) -> Array:
         value, vector = pair
         scale = binary_scale(jnp.stack([value, blur[0]]))
+        below = (value < 0) if which == "magnitude" else which == "smallest"
+        scale = jnp.where(below, -scale, scale)
 
         def shifted(v: Array) -> Array:
             along = within(v)
@@ -71,7 +79,9 @@ def _(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
             shifted, vector / scale, _solve, symmetric=True
         )
 
-    if len(rows) < rows.shape[1]:
+    if complete:
+        row_tangents += reciprocal(values)[:, None] * (changes - dot(inside, rows))
+    elif len(rows) < rows.shape[1]:
         beyond = jax.lax.map(outside, (values, changes - dot(inside, rows)))
         row_tangents += beyond - within(beyond)
     return (values, rows), (jnp.diagonal(inside), row_tangents)

@@ -3,7 +3,9 @@
 They are randomised, unless the matrix itself takes no more products than the samples.
 """
 
+import dataclasses
 import math
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -12,9 +14,12 @@ import lineax as lx
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from ..._checks import check_count, check_fits, checked_damping, error_if, real_arrays
-from ..._trees import dtype_of, flat_mv, precision, unravel
+from ..._operators.functions import Elementwise, checked_elementwise
+from ..._operators.woodbury import Eigenpairs, WoodburyLinearOperator
+from ..._trees import detached, dtype_of, flat_mv, precision, unravel
 from ..._workarounds import dot
-from ..symmetry import allowed_asymmetry
+from ..symmetry import allowed_asymmetry, if_symmetric, seems_symmetric
+from ..whitening import Whitened, checked_preconditioner
 from .base import EIGH_COPIES, checked_symmetric
 from .dense import Spectrum, asymmetry_of, columns_of
 from .quadrature import Function, Probes, Runs, lanczos_runs, mean_and_error
@@ -22,6 +27,8 @@ from .quadrature import Function, Probes, Runs, lanczos_runs, mean_and_error
 _KEY_ENTRIES = 4  # A probe's two keys.
 # Past this size a dense eigensolve takes seconds, whatever products it saves.
 _MAX_DENSE = 2048
+
+Preconditioner = WoodburyLinearOperator | None
 
 
 class Estimate(eqx.Module):
@@ -40,31 +47,52 @@ class Estimate(eqx.Module):
 
 
 class DensityEstimate(eqx.Module):
-    """An `Estimate` of the spectral density at `points`, smoothed over `width`."""
+    """An `Estimate` of the spectral density at `points`, smoothed over `width`.
+
+    `size` is the number of eigenvalues.
+    """
 
     value: Float[Array, " p"]
     error: Float[Array, " p"]
     points: Float[Array, " p"]
     width: Float[Array, ""]
     num_products: int = eqx.field(static=True)
+    size: int = eqx.field(static=True, default=1)
 
 
 def estimate_trace(
     operator: lx.AbstractLinearOperator,
+    f: Callable[[Array], Array] | None = None,
     *,
     key: PRNGKeyArray,
     num_probes: int = 32,
     num_steps: int = 32,
+    preconditioner: Preconditioner = None,
 ) -> Estimate:
-    """tr A, from `num_steps` + `num_probes` products.
+    """tr A, from `num_steps` + `num_probes` products; or tr f(A).
 
     A Lanczos run of `num_steps` finds the part of A that dominates, whose trace is
     exact. The rest is the mean of zᵀAz over `num_probes` vectors of random signs.
     An operator of no greater size n gets the exact answer, from n products.
+
+    `f` acts on each entry of an array of eigenvalues. Then every probe takes a run of
+    `num_steps`, and `error` includes the change over the last quarter of them.
+
+    In every estimate, a `preconditioner` near A takes the place of that first run.
     """
-    operator, probes = _checked(operator, key, num_probes, num_steps)
+    operator, probes = _checked(operator, key, num_probes, num_steps, preconditioner)
+    if f is not None:
+        _check_room(operator, probes, _quadrature_entries(probes, 1))
+        f = checked_elementwise(f, dtype_of(operator.in_structure()))
+        estimate, skew = _function_trace(f, operator, probes)
+        return error_if(
+            if_symmetric(estimate, skew),
+            ~jnp.isfinite(estimate.value),
+            "`f` is not finite on the operator's spectrum, or a product is not. For a "
+            "function such as log, add a damping to the operator.",
+        )
     _check_room(operator, probes, 2)
-    return _if_symmetric(*_entries(operator, probes, summed=True))
+    return if_symmetric(*_entries(operator, probes, summed=True))
 
 
 def estimate_diagonal(
@@ -73,11 +101,12 @@ def estimate_diagonal(
     key: PRNGKeyArray,
     num_probes: int = 32,
     num_steps: int = 32,
+    preconditioner: Preconditioner = None,
 ) -> Estimate:
     """The diagonal of A as the operator's pytree, in the way of `estimate_trace`."""
-    operator, probes = _checked(operator, key, num_probes, num_steps)
+    operator, probes = _checked(operator, key, num_probes, num_steps, preconditioner)
     _check_room(operator, probes, 2 * operator.in_size())
-    return _if_symmetric(*_entries(operator, probes, summed=False))
+    return if_symmetric(*_entries(operator, probes, summed=False))
 
 
 def estimate_logdet(
@@ -87,14 +116,26 @@ def estimate_logdet(
     key: PRNGKeyArray,
     num_probes: int = 16,
     num_steps: int = 64,
+    preconditioner: Preconditioner = None,
 ) -> Estimate:
     """log det(A + damping·I) for a positive semidefinite A, by Lanczos quadrature.
 
     It costs (`num_probes` + 1)·`num_steps` products. `damping` may be an array, whose
     entries share them. If more probes do not lower the error, take more steps.
     An operator of no greater size n, up to 2,048, gets the exact answer from n.
+
+    With a `preconditioner` M near A + damping·I, log det M is exact, and the runs are
+    on M^(−½)(A + damping·I)M^(−½). So a few steps do, and `damping` is one number.
     """
-    return _damped(_log, damping, *_checked(operator, key, num_probes, num_steps))
+    operator, probes = _checked(operator, key, num_probes, num_steps, preconditioner)
+    if (near := probes.near) is None:
+        return _damped(_log, damping, operator, probes)
+    damping = checked_damping(damping, near.rest.dtype)
+    # Whitened, A is near the identity, whose trace random signs see exactly.
+    identity = Eigenpairs(near.values[:0], near.rows[:0], jnp.ones_like(near.rest))
+    probes = dataclasses.replace(probes, near=identity)
+    rest = _damped(_log, 0.0, Whitened(operator, damping, near), probes)
+    return dataclasses.replace(rest, value=rest.value + near.logdet())
 
 
 def estimate_effective_dimension(
@@ -104,12 +145,13 @@ def estimate_effective_dimension(
     key: PRNGKeyArray,
     num_probes: int = 16,
     num_steps: int = 64,
+    preconditioner: Preconditioner = None,
 ) -> Estimate:
     """Σ λ/(λ + damping), about the number of eigenvalues above the damping.
 
     The operator, the cost and `damping` are as for `estimate_logdet`.
     """
-    operator, probes = _checked(operator, key, num_probes, num_steps)
+    operator, probes = _checked(operator, key, num_probes, num_steps, preconditioner)
     damping = jnp.asarray(damping, dtype_of(operator.in_structure()))
     damping = error_if(
         damping,
@@ -117,6 +159,10 @@ def estimate_effective_dimension(
         "With no damping, rounding decides the effective dimension. Pass a `damping` "
         "> 0.",
     )
+    if (near := probes.near) is not None:  # It stands for A plus its damping.
+        values, rest = near.values - near.rest, jnp.zeros_like(near.rest)
+        near = Eigenpairs(jnp.maximum(values, 0), near.rows, rest)
+        probes = dataclasses.replace(probes, near=near)
     return _damped(_share, damping, operator, probes)
 
 
@@ -128,6 +174,7 @@ def estimate_density(
     key: PRNGKeyArray,
     num_probes: int = 16,
     num_steps: int = 64,
+    preconditioner: Preconditioner = None,
 ) -> DensityEstimate:
     """The density of the eigenvalues, each spread into a Gaussian; it integrates to 1.
 
@@ -135,7 +182,7 @@ def estimate_density(
     spectrum's range, about the finest that the quadrature resolves. The default
     `points` cover the spectrum. The cost is as for `estimate_logdet`.
     """
-    operator, probes = _checked(operator, key, num_probes, num_steps)
+    operator, probes = _checked(operator, key, num_probes, num_steps, preconditioner)
     dtype = dtype_of(operator.in_structure())
     grid = spread = None
     if points is not None:
@@ -145,18 +192,23 @@ def estimate_density(
         spread = error_if(spread, spread == 0, "`width` is 0. Pass a number > 0.")
     count = _default_points(probes) if grid is None else grid.size
     _check_room(operator, probes, _quadrature_entries(probes, count))
-    return _if_symmetric(*_density(operator, probes, grid, spread))
+    return if_symmetric(*_density(operator, probes, grid, spread))
 
 
 def _checked(
-    operator: lx.AbstractLinearOperator, key: PRNGKeyArray, count: int, steps: int
+    operator: lx.AbstractLinearOperator,
+    key: PRNGKeyArray,
+    count: int,
+    steps: int,
+    preconditioner: Preconditioner,
 ) -> tuple[lx.AbstractLinearOperator, Probes]:
     operator = checked_symmetric(operator)
     check_count(count, "num_probes")
     if count < 2:
         raise ValueError("One probe gives no error estimate. Pass `num_probes` ≥ 2.")
     check_count(steps, "num_steps")
-    return operator, Probes(key, int(count), min(int(steps), operator.in_size()))
+    near = checked_preconditioner(preconditioner, operator)
+    return operator, Probes(key, int(count), min(int(steps), operator.in_size()), near)
 
 
 def _check_room(
@@ -194,20 +246,14 @@ def _is_skew(
     return asymmetry > allowed_asymmetry(jnp.max(jnp.abs(entries)), eps)
 
 
-def _if_symmetric[T](estimate: T, skew: Bool[Array, ""]) -> T:
-    return error_if(
-        estimate,
-        skew,
-        "The operator is tagged symmetric, but its products show that it is not. For "
-        "its symmetric part, form `(A + A.T) / 2` from the untagged A, and tag that.",
-    )
-
-
 @eqx.filter_jit
 def _entries(
     operator: lx.AbstractLinearOperator, probes: Probes, summed: bool
 ) -> tuple[Estimate, Bool[Array, ""]]:
-    products, eps = probes.steps + probes.count, precision(operator.in_structure())
+    products, eps = (
+        probes.pilot_steps + probes.count,
+        precision(operator.in_structure()),
+    )
     if _is_small(operator, products):
         matrix, products = columns_of(operator), operator.in_size()
         skew = _is_skew(operator, asymmetry_of(matrix), matrix)
@@ -216,16 +262,18 @@ def _entries(
     else:
         values, rows, asymmetry = probes.pilot(operator)
         skew = _is_skew(operator, asymmetry, values)
+        if probes.near is not None:
+            skew = ~seems_symmetric(flat_mv(detached(operator)), rows[0])
         # Signs see a multiple of the identity exactly, so only the excess is taken.
-        heights = values - values[len(values) // 2]
+        heights = values - values[len(values) // 2 if probes.near is None else -1]
         known = dot(heights, rows**2)
 
-        def sample(probe: Array, _: PRNGKeyArray) -> tuple[Array, Array]:
-            plain = probe * flat_mv(operator)(probe)
+        def sample(probe: Array, image: Array) -> tuple[Array, Array]:
+            plain = probe * image
             controlled = plain - probe * dot(heights * dot(rows, probe), rows) + known
             return (plain.sum(), controlled.sum()) if summed else (plain, controlled)
 
-        value, error = mean_and_error(*probes.map(operator, sample), together=True)
+        value, error = mean_and_error(*probes.images(operator, sample), together=True)
     error = jax.lax.stop_gradient(error + 4 * eps * jnp.abs(value))
     if not summed:
         value, error = (unravel(operator.in_structure(), x) for x in (value, error))
@@ -236,12 +284,32 @@ def _spectrum(
     operator: lx.AbstractLinearOperator, probes: Probes, positive: bool
 ) -> tuple[Spectrum | Runs, int, Bool[Array, ""]]:
     """The spectrum or samples of it, the products made, and whether A is skew."""
-    products = (probes.count + 1) * probes.steps
+    products = probes.count * probes.steps + probes.pilot_steps
     if _is_small(operator, products):
         spectrum, products = Spectrum.of(operator), operator.in_size()
     else:
         spectrum = lanczos_runs(operator, probes, positive)
     return spectrum, products, _is_skew(operator, spectrum.asymmetry, spectrum.nodes)
+
+
+def _slack(operator: lx.AbstractLinearOperator, spectrum: Spectrum | Runs) -> Array:
+    """How far below zero rounding may leave a positive operator's eigenvalue."""
+    return 1000 * precision(operator.in_structure()) * jnp.max(spectrum.nodes)
+
+
+def _at_one(value: Array, parameters: tuple[Elementwise, Array]) -> Array:
+    f, lowest = parameters
+    return f(jnp.where(value >= lowest, _clipped(value), value)[None])[0]
+
+
+@eqx.filter_jit
+def _function_trace(
+    f: Elementwise, operator: lx.AbstractLinearOperator, probes: Probes
+) -> tuple[Estimate, Bool[Array, ""]]:
+    spectrum, products, skew = _spectrum(operator, probes, positive=False)
+    # Only what rounding explains is raised to zero.
+    lowest = -_slack(operator, spectrum) * int(lx.is_positive_semidefinite(operator))
+    return Estimate(*spectrum.trace(_at_one, (f, lowest)), products), skew
 
 
 def _log(value: Array, damping: Array) -> Array:
@@ -269,7 +337,7 @@ def _damped(
     )
     estimate, skew, indefinite = _positive_trace(f, dampings, operator, probes)
     return error_if(
-        _if_symmetric(estimate, skew),
+        if_symmetric(estimate, skew),
         indefinite & ~skew,
         "The operator has a negative eigenvalue, and this estimate needs it positive "
         "semidefinite. Add a multiple of the identity to it.",
@@ -281,8 +349,7 @@ def _positive_trace(
     f: Function, damping: Array, operator: lx.AbstractLinearOperator, probes: Probes
 ) -> tuple[Estimate, Bool[Array, ""], Bool[Array, ""]]:
     spectrum, products, skew = _spectrum(operator, probes, positive=True)
-    slack = 1000 * precision(operator.in_structure()) * jnp.max(spectrum.nodes)
-    indefinite = jnp.min(spectrum.nodes) < -slack
+    indefinite = jnp.min(spectrum.nodes) < -_slack(operator, spectrum)
     return Estimate(*spectrum.trace(f, damping), products), skew, indefinite
 
 
@@ -309,4 +376,5 @@ def _density(
         points = jnp.linspace(*ends, _default_points(probes), dtype=width.dtype)
     value, error = spectrum.trace(_gaussians, (points, width))
     total = operator.in_size() * math.sqrt(2 * math.pi) * width
-    return DensityEstimate(value / total, error / total, points, width, products), skew
+    found = value / total, error / total, points, width
+    return DensityEstimate(*found, products, operator.in_size()), skew

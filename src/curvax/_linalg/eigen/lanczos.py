@@ -11,11 +11,16 @@ from jax.core import Tracer
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..._checks import check_count
+from ..._operators.products import own_block
 from ..._trees import dtype_of
 from ..._workarounds import dot
 from .base import AbstractEigensolver, Pairs, Tolerance
 from .krylov import Task, Vectors, advance
+from .orthogonal_iteration import OrthogonalIteration
 from .restart import Policy, State
+
+# For fewer pairs, a block product saves less than it takes to compile.
+_MANY_PAIRS = 32
 
 
 class Lanczos(AbstractEigensolver):
@@ -26,6 +31,9 @@ class Lanczos(AbstractEigensolver):
     iteration moves to a Chebyshev polynomial of A, which saves reorthogonalisation.
     A block sees no more copies of an eigenvalue than it has vectors, so whenever that
     many turn up, a fresh random block looks for more.
+
+    If the operator multiplies many vectors far faster together, as a network's does, a
+    few sweeps of `OrthogonalIteration` come first, unless a size or cap is set.
 
     The memory is about 5k vectors, or 2k + 35 blocks if that is more, however many
     restarts there are.
@@ -75,14 +83,50 @@ class Lanczos(AbstractEigensolver):
         key: PRNGKeyArray,
         start: Float[Array, "k n"] | None,
     ) -> Pairs:
+        inputs = jax.tree.leaves((operator, key, start, self, jax.device_put(0)))
+        traced = any(isinstance(leaf, Tracer) for leaf in inputs)
+        sweeps = None if start is not None else self._sweeps(operator, k)
+        if sweeps is None:
+            return self._restarted(operator, k, key, start, traced)
+        swept = sweeps._iterate(operator, k, key, None)
+
+        def onward() -> Pairs:
+            pairs = self._restarted(operator, k, key, swept.rows, traced)
+            return pairs._replace(products=pairs.products + swept.products)
+
+        if traced:
+            return jax.lax.cond(swept.finished, lambda: swept, onward)
+        return swept if swept.finished else onward()
+
+    def _sweeps(
+        self, operator: lx.AbstractLinearOperator, k: int
+    ) -> OrthogonalIteration | None:
+        """The sweeps that take as long as k single products, if those are a few."""
+        extra = max(k // 8, 16)
+        chosen = self.max_steps or self.block_size or self.basis_size
+        if chosen or k < _MANY_PAIRS or not (block := own_block(operator, k + extra)):
+            return None
+        count = int(block.gain * k / (k + extra))
+        return (
+            OrthogonalIteration(self.rtol, self.atol, count, extra)
+            if count > 2
+            else None
+        )
+
+    def _restarted(
+        self,
+        operator: lx.AbstractLinearOperator,
+        k: int,
+        key: PRNGKeyArray,
+        start: Float[Array, "k n"] | None,
+        traced: bool,
+    ) -> Pairs:
         n, b = operator.in_size(), self._block_size(k)
         task = Task(operator, key, start, b, self.vectorise)
         max_steps = min(self.max_steps or 1000 + 10 * n, 2**30)
         sizes = k, n, b, self._basis_size(k) - b, max_steps
         # The decisions take several times longer to compile than the work on vectors.
         # Outside a trace they need not be compiled at all.
-        inputs = jax.tree.leaves((task, self, jax.device_put(0)))
-        traced = any(isinstance(leaf, Tracer) for leaf in inputs)
         return (_run_traced if traced else _run)(
             jnp if traced else np, task, sizes, self._tolerance(operator)
         )

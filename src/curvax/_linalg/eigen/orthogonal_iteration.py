@@ -9,6 +9,7 @@ import lineax as lx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._checks import check_count
+from ..._operators.products import products
 from ..._trees import dtype_of, flat_mv
 from ..._workarounds import dot, qr
 from .base import AbstractEigensolver, Pairs, nothing_hidden
@@ -79,7 +80,7 @@ class OrthogonalIteration(AbstractEigensolver):
             rows = rows.at[:k].set(start)
 
         def step(state: _State) -> _State:
-            images = jax.lax.map(mv, state.rows)
+            images = products(operator, state.rows)
             new = sweep(state.rows, images + state.shift * state.rows)
             values = new.values - state.shift
             scale = jnp.maximum(state.pairs.scale, jnp.max(jnp.abs(values)))

@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from ..._devices import default_memory
+from ..._operators.products import batch_size, batching_mv, products
+from ..._operators.woodbury import Eigenpairs
 from ..._trees import column_norms, detached, dtype_of, flat_mv, precision
 from ..._workarounds import dot
 from .derivative import product_tangent
@@ -19,6 +22,7 @@ from .ritz import leading_eigh
 # f(eigenvalue, parameters), which returns a scalar or an array.
 Function = Callable[[Float[Array, ""], PyTree], Float[Array, "..."]]
 
+_MOST_TOGETHER = 64
 _contracted = functools.partial(jnp.tensordot, precision=jax.lax.Precision.HIGHEST)
 
 
@@ -41,18 +45,47 @@ class Probes(eqx.Module):
     key: PRNGKeyArray
     count: int
     steps: int
+    # The eigenpairs of a matrix near A, if the caller has one.
+    near: Eigenpairs | None = None
 
-    def map(self, operator: lx.AbstractLinearOperator, use: Callable) -> PyTree:
-        """`use(z, key)` for one probe after another."""
+    def map(
+        self, operator: lx.AbstractLinearOperator, use: Callable, together: int = 1
+    ) -> PyTree:
+        """`use(z, key)` for each probe, for `together` of them at a time."""
         dtype, n = dtype_of(operator.in_structure()), operator.in_size()
 
         def one(keys: PRNGKeyArray) -> PyTree:
             return use(jax.random.rademacher(keys[0], (n,), dtype), keys[1])
 
-        return jax.lax.map(one, self._keys()[1:])
+        size = self._divisor(together)
+        return jax.lax.map(one, self._keys()[1:], batch_size=size if size > 1 else None)
+
+    def images(self, operator: lx.AbstractLinearOperator, use: Callable) -> PyTree:
+        """`use(z, Az)` for each probe, with block products."""
+        dtype, n = dtype_of(operator.in_structure()), operator.in_size()
+
+        def block(keys: PRNGKeyArray) -> PyTree:
+            signs = jax.vmap(lambda key: jax.random.rademacher(key, (n,), dtype))(keys)
+            return jax.vmap(use)(signs, products(operator, signs))
+
+        size = self._divisor(_MOST_TOGETHER)
+        found = jax.lax.map(block, self._keys()[1:, 0].reshape(-1, size))
+        return jax.tree.map(lambda x: x.reshape(self.count, *x.shape[2:]), found)
+
+    @property
+    def pilot_steps(self) -> int:
+        return self.steps if self.near is None else 0
+
+    def _divisor(self, most: int) -> int:
+        """A batch size that leaves no remainder, which would be compiled apart."""
+        return max(k for k in range(1, most + 1) if self.count % k == 0)
 
     def pilot(self, operator: lx.AbstractLinearOperator) -> Pilot:
-        """The result of one more Lanczos run."""
+        """The pairs that are `near`, or else the result of one more Lanczos run."""
+        if self.near is not None:
+            values, rows, rest = self.near
+            rows, none = jnp.pad(rows, ((0, 1), (0, 0))), jnp.zeros_like(rest)
+            return Pilot(jnp.append(values, rest), rows, none)
         dtype, n = dtype_of(operator.in_structure()), operator.in_size()
         first, second = self._keys()[0]
         start = jax.random.uniform(first, (n,), dtype, -1, 1)
@@ -106,7 +139,9 @@ class Runs(NamedTuple):
         control = _contracted(self.overlaps - 1, heights - heights[-1:], 1)
         value, error = mean_and_error(samples, samples - control, together=False)
 
-        rounding = rounding_of(self.values, precision(self.operator.in_structure()))
+        rounding = rounding_of(
+            jnp.append(self.values, self.nodes), precision(self.operator.in_structure())
+        )
         gauss, other = each(self.gauss, rounding), each(self.other, rounding)
         error += jnp.mean(jnp.abs(gauss - other) + jnp.abs(gauss - samples), axis=0)
         error = jnp.where(jnp.isinf(value), jnp.inf, jax.lax.stop_gradient(error))
@@ -123,14 +158,15 @@ def lanczos_runs(
     zero. The two bracket zᵀf(A)z if the derivatives of f alternate in sign. Otherwise
     it is the Gauss rule of a quarter fewer steps.
     """
-    mv, m, n = flat_mv(detached(operator)), probes.steps, operator.in_size()
+    m, n, together = probes.steps, operator.in_size(), _together(operator, probes)
+    mv = (batching_mv if together > 1 else flat_mv)(detached(operator))
     values, rows, asymmetry = probes.pilot(operator)
 
     def rule(nodes: Array, rotation: Array) -> Rule:
         return Rule(nodes, n * rotation[:, 0] ** 2)
 
-    def run(probe: Array, key: PRNGKeyArray) -> tuple[Array, Rule, Rule]:
-        _, lower, coupling, _ = tridiagonalise(mv, probe, m, m, key)
+    def run(probe: Array, key: PRNGKeyArray) -> tuple[Array, Array, Rule, Rule]:
+        _, lower, _, coupling, skew = tridiagonalise(mv, probe, m, m, key)
         nodes, rotation = leading_eigh(lower, m)
         if positive:
             # One more row, chosen to put an eigenvalue just below the spectrum.
@@ -145,9 +181,19 @@ def lanczos_runs(
             other = jnp.maximum(radau, 0), vectors
         else:
             other = leading_eigh(lower, m if m == n else m - max(m // 4, 1))
-        return dot(rows, probe) ** 2, rule(nodes, rotation), rule(*other)
+        return skew, dot(rows, probe) ** 2, rule(nodes, rotation), rule(*other)
 
-    return Runs(operator, probes, values, asymmetry, *probes.map(operator, run))
+    skews, *found = probes.map(operator, run, together)
+    return Runs(operator, probes, values, jnp.max(skews, initial=asymmetry), *found)
+
+
+def _together(operator: lx.AbstractLinearOperator, probes: Probes) -> int:
+    """How many runs go in step, to share their products. Each holds its own basis."""
+    itemsize = dtype_of(operator.in_structure()).itemsize
+    fitting = default_memory(operator) // (
+        8 * probes.steps * operator.in_size() * itemsize
+    )
+    return batch_size(operator, max(1, min(probes.count, fitting, _MOST_TOGETHER)))
 
 
 def mean_and_error(
@@ -199,4 +245,5 @@ def _(primals: tuple, tangents: tuple, *, f: Function) -> tuple[Array, Array]:
         images = _contracted(slopes, dot(rows, probe)[:, None] * rows, (0, 0))
         return dot(images, product_tangent(operator, tangents[0], probe))
 
-    return zero, jnp.mean(probes.map(operator, sample), axis=0)
+    samples = probes.map(operator, sample, _together(operator, probes))
+    return zero, jnp.mean(samples, axis=0)

@@ -19,7 +19,7 @@ _CHUNK = 8
 _MAX_PASSES = 5
 
 
-def _project(
+def project(
     basis: Float[Array, "m n"],
     first: Int[ArrayLike, ""],
     count: Int[ArrayLike, ""],
@@ -72,7 +72,7 @@ def next_block(
     def one_pass(carry: tuple) -> tuple:
         passes, _, rows, along, coupling = carry
         since = jnp.maximum(first, jnp.where(passes == 0, count - 2 * size, 0))
-        rows, components = _project(basis, since, count, rows.reshape(size, n))
+        rows, components = project(basis, since, count, rows.reshape(size, n))
         shifts = [
             jax.lax.dynamic_slice_in_dim(noise, count + i, n) for i in range(size)
         ]
@@ -96,7 +96,8 @@ class Tridiagonal(NamedTuple):
 
     basis: Float[Array, "m n"]
     lower: Float[Array, "m m"]  # the projection's lower triangle
-    coupling: Float[Array, ""]  # with the vector that would come next
+    following: Float[Array, " n"]  # the vector that would come next
+    coupling: Float[Array, ""]  # with that vector
     asymmetry: Float[Array, ""]  # the largest |uᵀAv − vᵀAu| in the basis
 
     def ritz_pairs(
@@ -137,11 +138,11 @@ def tridiagonalise(
     band = jnp.zeros(max_steps, start.dtype)
     steps = jnp.asarray(steps, jnp.int32)
     carry = vector, basis, band, band, band[0]
-    _, basis, diagonal, subdiagonal, asymmetry = jax.lax.fori_loop(
+    vector, basis, diagonal, subdiagonal, asymmetry = jax.lax.fori_loop(
         jnp.int32(0), steps, step, carry
     )
     lower = jnp.diag(diagonal) + jnp.diag(subdiagonal[:-1], -1)
-    return Tridiagonal(basis, lower, subdiagonal[steps - 1], asymmetry)
+    return Tridiagonal(basis, lower, vector, subdiagonal[steps - 1], asymmetry)
 
 
 def single_run(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ..._checks import check_fits
+from ..._footprint import working_bytes
 from ..._operators.jacobian import Linear, bytes_of
 from ..._trees import dtype_of, size_of, structure_of
-from .footprint import working_bytes
 
 # Vectors in the solver's loops, of the unknowns' size and of the residuals'.
 _UNKNOWN_VECTORS, _RESIDUAL_VECTORS = 48, 16

@@ -11,7 +11,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ...._checks import check_count, check_fits, check_tolerances
 from ...._linalg.eigen.recurrence import single_run
 from ...._linalg.eigen.ritz import sweep
+from ...._operators.gauss_newton import GaussNewtonLinearOperator
 from ...._operators.low_rank import TruncatedEigenLinearOperator
+from ...._operators.products import own_block
 from ...._operators.woodbury import WoodburyLinearOperator
 from ...._trees import flat_mv
 from ..controls.base import Step
@@ -21,6 +23,8 @@ from .base import AbstractPolicy, AbstractRoughCurvature, Approximation
 
 # The basis, its products and two arrays of working space, in units of the basis.
 _COPIES = 4
+# The vectors in a block product.
+_BLOCK = 128
 
 
 class _Basis(NamedTuple):
@@ -86,7 +90,7 @@ class EigenPolicy(AbstractPolicy):
     ) -> tuple[AbstractCurvature, _Basis, Count]:
         model._budget.check(_COPIES * state.rows.size, "A step with this basis")
         start_key, run_key = jax.random.split(key)
-        mv = flat_mv(model.operator.scaled(model.unflatten(scale)))
+        operator = model.operator.scaled(model.unflatten(scale))
         (capacity, n), rank = state.rows.shape, state.rank
         due = state.epoch % self.interval == 0
 
@@ -95,12 +99,7 @@ class EigenPolicy(AbstractPolicy):
 
         def refresh(carry: tuple[_Basis, Flag, Count]) -> tuple[_Basis, Flag, Count]:
             basis, _, count = carry
-            products = jax.lax.fori_loop(
-                jnp.int32(0),
-                rank,
-                lambda i, out: out.at[i].set(mv(basis.rows[i])),
-                jnp.zeros_like(basis.rows),
-            )
+            products = _products(operator, basis.rows, rank)
             drift = jnp.linalg.norm(products - basis.values[:, None] * basis.rows)
             stale = (count == 0) & (
                 drift > self.epsilon * jnp.linalg.norm(basis.values)
@@ -110,7 +109,7 @@ class EigenPolicy(AbstractPolicy):
 
         def lanczos() -> _Basis:
             start = jax.random.normal(start_key, (n,), state.rows.dtype)
-            values, rows = single_run(mv, start, capacity, rank, run_key)
+            values, rows = single_run(flat_mv(operator), start, capacity, rank, run_key)
             return _Basis(values, rows, rank, state.epoch)
 
         kept, stale, sweeps = jax.lax.while_loop(
@@ -132,6 +131,22 @@ class EigenPolicy(AbstractPolicy):
         too_large = state.values[state.rank - 1] > self.alpha * step.direction.damping
         grown = jnp.minimum(state.rank + self.increment, len(state.rows))
         return state._replace(rank=jnp.where(due & too_large, grown, state.rank))
+
+
+def _products(
+    operator: GaussNewtonLinearOperator, rows: Float[Array, "capacity n"], rank: Count
+) -> Float[Array, "capacity n"]:
+    """G times the first `rank` rows, by blocks if that pays. The rest are zero."""
+    block = own_block(operator, min(_BLOCK, len(rows)))
+    size = min(_BLOCK, len(rows)) if block else 1
+    times = block.times if block else lambda rows: flat_mv(operator)(rows[0])[None]
+
+    def write(number: Count, images: Array) -> Array:
+        part = times(jax.lax.dynamic_slice_in_dim(rows, number * size, size))
+        return jax.lax.dynamic_update_slice_in_dim(images, part, number * size, 0)
+
+    count = (rank + size - 1) // size
+    return jax.lax.fori_loop(jnp.int32(0), count, write, jnp.zeros_like(rows))
 
 
 def _swept(basis: _Basis, products: Float[Array, "capacity n"]) -> _Basis:

@@ -1,0 +1,174 @@
+"""f(A)v ≈ ‖v‖·Q·f(T)·e₁, by as many Lanczos steps as a tolerance needs.
+
+The first vectors of Q are kept and reorthogonalised, as many as cost no more than the
+operator does. Past those the recurrence runs on three terms, which only delays f(T)e₁
+(Musco, Musco and Sidford), and a second pass makes the vectors again.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._operators.functions import Elementwise
+from ..._trees import norm, reciprocal
+from ..._workarounds import dot
+from .quadrature import rounding_of
+from .recurrence import Product, project
+from .ritz import leading_eigh
+
+Scalar = Float[Array, ""]
+Vector = Float[Array, " n"]
+Count = Int[Array, ""]
+Flag = Bool[Array, ""]
+
+# The answer is first formed after so many steps, and then after each quarter more.
+_FIRST_TEST = 8
+# The least of the few sizes, each twice the last, at which T's `eigh` is compiled.
+_LEAST_SIZE = 128
+
+
+class Action(NamedTuple):
+    value: Vector
+    truncation: Scalar  # How far the last quarter of the steps moved the value.
+    rounding: Scalar  # How far rounding in A's eigenvalues could.
+    asymmetry: Scalar  # The largest |uᵀAv − vᵀAu| in the kept vectors, over ‖T‖.
+    steps: Count
+    products: Count
+    converged: Flag
+
+
+class _Recurrence(NamedTuple):
+    steps: Count
+    before: Vector
+    vector: Vector
+    total: Vector  # The sum of the vectors so far, each times its coefficient.
+    basis: Float[Array, "kept n"]
+    diagonal: Float[Array, " most"]
+    couplings: Float[Array, " most"]
+    scale: Scalar
+    asymmetry: Scalar
+    exhausted: Flag
+
+
+class _Round(NamedTuple):
+    run: _Recurrence
+    goal: Count
+    coefficients: Float[Array, " most"]
+    diagonal: Float[Array, " most"]  # That of the T which they come from.
+    action: Action
+    repeats: Flag
+    done: Flag
+
+
+def _step(
+    mv: Product, coefficients: Array, eps: float, run: _Recurrence
+) -> _Recurrence:
+    j, vector = run.steps, run.vector
+    image = mv(vector) - jnp.where(j > 0, run.couplings[j - 1], 0) * run.before
+    alpha = dot(vector, image)
+    basis = run.basis.at[j].set(vector, mode="drop")
+    count = jnp.where(j < len(basis), j + 1, 0)
+    (image,), along = project(basis, 0, count, (image - alpha * vector)[None])
+    beta = jnp.linalg.norm(image)
+    scale = jnp.maximum(run.scale, jnp.hypot(alpha, beta))
+    return _Recurrence(
+        j + 1,
+        vector,
+        image * reciprocal(beta),
+        run.total + coefficients[j] * vector,
+        basis,
+        run.diagonal.at[j].set(alpha),
+        run.couplings.at[j].set(beta),
+        scale,
+        jnp.maximum(run.asymmetry, jnp.max(jnp.abs(along))),
+        ~(beta > 4 * eps * scale) | (count == len(vector)),
+    )
+
+
+def _coefficients(
+    f: Elementwise, run: _Recurrence, eps: float
+) -> tuple[Float[Array, " most"], Scalar]:
+    """f(T)e₁, and how far it moves if the eigenvalues do by rounding."""
+    most = len(run.diagonal)
+
+    def eigenpairs(size: int) -> tuple[Array, Array]:
+        lower = jnp.diag(run.diagonal[:size]) + jnp.diag(run.couplings[: size - 1], -1)
+        nodes, rows = leading_eigh(lower, run.steps)
+        nodes = jnp.where(jnp.arange(size, dtype="int32") < run.steps, nodes, nodes[0])
+        values, moved = f(nodes), f(nodes + rounding_of(nodes, eps))
+        own = dot(values * rows[:, 0], rows)
+        return jnp.pad(own, (0, most - size)), norm((moved - values) * rows[:, 0])
+
+    doublings = (_LEAST_SIZE << i for i in range(most.bit_length()))
+    sizes = sorted({min(size, most) for size in doublings})
+    index = jnp.searchsorted(jnp.asarray(sizes, "int32"), run.steps)
+    return jax.lax.switch(index, [functools.partial(eigenpairs, x) for x in sizes])
+
+
+def act(
+    mv: Product,
+    f: Elementwise,
+    v: Vector,
+    rtol: float,
+    eps: float,
+    kept: int,
+    most: int,
+) -> Action:
+    """f(A)v, from at most `most` steps, of which `kept` are stored."""
+    size, zeros = norm(v), jnp.zeros_like(v)
+    zero, band = jnp.zeros_like(size), jnp.zeros(most, v.dtype)
+    none, no = jnp.int32(0), jnp.array(False)
+
+    def begun(basis: Array) -> _Recurrence:
+        unit = v * reciprocal(size)
+        return _Recurrence(none, zeros, unit, zeros, basis, band, band, zero, zero, no)
+
+    def tested(now: _Round) -> _Round:
+        run = now.run
+        coefficients, rounding = _coefficients(f, run, eps)
+        change = jnp.where(run.exhausted, 0, norm(coefficients - now.coefficients))
+        # An f that underflows at every node so far has not been seen yet.
+        seen = jnp.any(coefficients != 0) | run.exhausted | (run.steps == most)
+        converged = seen & (change <= rtol * norm(coefficients) + rounding)
+        ends = converged | (run.steps == most) | ~jnp.all(jnp.isfinite(coefficients))
+        errors = size * change, size * rounding, run.asymmetry * reciprocal(run.scale)
+        action = Action(zeros, *errors, run.steps, run.steps, converged)
+        goal = jnp.minimum(run.steps + jnp.maximum(run.steps // 4, 4), most)
+        repeats = ends & (run.steps > kept)
+        # The basis is passed on as it is, or XLA would copy it.
+        head = run._replace(basis=None)
+        head = jax.tree.map(functools.partial(jnp.where, repeats), begun(None), head)  # pyright: ignore
+        run, goal = head._replace(basis=run.basis), jnp.where(ends, run.steps, goal)
+        done = ends & ~repeats
+        return _Round(run, goal, coefficients, now.run.diagonal, action, repeats, done)
+
+    # Both passes run the one compiled loop, since they must round alike.
+    def one_round(now: _Round) -> _Round:
+        run = jax.lax.while_loop(
+            lambda run: (run.steps < now.goal) & ~run.exhausted,
+            functools.partial(_step, mv, now.coefficients, eps),
+            now.run,
+        )
+        now = now._replace(run=run._replace(basis=None))
+        now = jax.lax.cond(now.repeats, lambda x: x._replace(done=~no), tested, now)
+        return now._replace(run=now.run._replace(basis=run.basis))
+
+    action = Action(zeros, zero, zero, zero, none, none, size == 0)
+    first = begun(jnp.zeros((kept, len(v)), v.dtype)), none + min(_FIRST_TEST, most)
+    start = _Round(*first, band, band, action, no, size == 0)
+    end = jax.lax.while_loop(lambda now: ~now.done, one_round, start)
+
+    run, action = end.run, end.action
+    value = jnp.where(end.repeats, run.total, dot(end.coefficients[:kept], run.basis))
+    # Products that do not repeat bit for bit can lead the second pass elsewhere.
+    strayed = norm((run.diagonal - end.diagonal) * end.coefficients)
+    strayed *= reciprocal(run.scale)
+    return action._replace(
+        value=size * value,
+        truncation=action.truncation + size * strayed,
+        products=jnp.where(end.repeats, 2, 1) * action.steps,
+        converged=action.converged & (strayed <= rtol * norm(end.coefficients)),
+    )
