@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 from matplotlib.image import imread
 from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
@@ -17,14 +18,17 @@ import curvax as cx
 from examples import (
     allen_cahn,
     command,
+    gaussian_process,
     klein_gordon,
     kovasznay,
+    laplace,
     levenberg_marquardt,
     own_loop,
     poisson,
     vorticity,
 )
 from examples.allen_cahn_reference import reference
+from examples.networks import init_mlp
 from examples.problem import relative_error
 
 ROOT = Path(__file__).parent.parent
@@ -125,6 +129,36 @@ def test_the_command_trains_a_network_on_a_grid(monkeypatch, tmp_path, capsys):
     assert problem(KEY).error(trained) < 1.9e-5
     assert "Relative L2 error" in capsys.readouterr().out
     assert {path.name for path in tmp_path.iterdir()} == {"picture.png", "run.zip"}
+
+
+@pytest.mark.slow
+def test_the_laplace_approximation_is_the_dense_one():
+    data, params = laplace.moons(KEY, 100), init_mlp(KEY, [2, 12, 12, 1])
+    evidence, error, variance = laplace.laplace(params, data, data[0], KEY)
+    flat, unravel = ravel_pytree(params)
+    rows = np.asarray(jax.jacrev(lambda y: laplace.logits(unravel(y), data[0]))(flat))
+    p = np.asarray(jax.nn.sigmoid(laplace.logits(params, data[0])))
+    precision = rows.T * (p - p**2) @ rows + np.eye(len(flat))
+    expected = -laplace.energy(params, data) - np.linalg.slogdet(precision)[1] / 2
+    assert abs(evidence - expected) <= 4 * error + 1e-9
+    assert_allclose(variance, np.diag(rows @ np.linalg.solve(precision, rows.T)), 0.4)
+
+
+@pytest.mark.slow
+def test_the_gaussian_process_has_the_dense_likelihood_and_gradient():
+    points, values = data = gaussian_process.observations(KEY, 500)
+
+    def dense(logs):
+        length, height, noise = jnp.exp(logs)
+        squares = jnp.sum((points[:, None] - points[None]) ** 2, axis=-1)
+        matrix = height**2 * jnp.exp(-squares / 2 / length**2) + noise**2 * np.eye(500)
+        fit = values @ jnp.linalg.solve(matrix, values)
+        return (fit + jnp.linalg.slogdet(matrix)[1]) / 1000
+
+    logs = jnp.log(jnp.array([0.2, 0.5, 0.3]))
+    ours = jax.jit(jax.value_and_grad(gaussian_process.negative_log_likelihood))
+    found, expected = ours(logs, data, KEY), jax.value_and_grad(dense)(logs)
+    assert_allclose(np.append(*found), np.append(*expected), atol=0.02)
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)

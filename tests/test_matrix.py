@@ -321,12 +321,13 @@ def dense_rank_two(x):
     return left[:, :2] @ (values[:2] * (right[:2] @ vector(x)))
 
 
-def errors(x, _):
-    def residuals(y, args):
-        return tree(args[0] @ flat(y) - args[1])
+def misfit(y, args):
+    return tree(args[0] @ flat(y) - args[1])
 
+
+def errors(x, _):
     start = tree(jnp.zeros(8, x.dtype))
-    return flat(cx.standard_errors(residuals, start, (tall(x)[:, :8], image(x))))
+    return flat(cx.standard_errors(misfit, start, (tall(x)[:, :8], image(x))))
 
 
 def dense_errors(x):

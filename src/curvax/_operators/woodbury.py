@@ -13,7 +13,15 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 from .._checks import check_fits, check_shapes, checked_damping, error_if
 from .._devices import Devices
 from .._trees import Structure, dtype_of, flat_mv, ravel, unravel
-from .._workarounds import ByColumns, cho_solve, dot, singular_rows, solve_lower
+from .._workarounds import (
+    ByColumns,
+    cho_solve,
+    dot,
+    qr,
+    singular_rows,
+    solve_lower,
+    solve_upper,
+)
 from .base import AbstractDampedOperator, AbstractSymmetricOperator, conformed
 from .functions import small_function
 from .kernel import Kernel, Rows, refined_kernel, squared_kernel
@@ -323,8 +331,19 @@ def _logdet_of(operator: WoodburyLinearOperator) -> Float[Array, ""]:
     factor = operator._scaled_factor() / jnp.sqrt(operator.damping)
     tall = factor.T if len(factor) < operator.in_size() else factor
     stacked = jnp.vstack([tall, jnp.eye(tall.shape[1], dtype=tall.dtype)])
-    diagonal = jnp.abs(jnp.diagonal(jnp.linalg.qr(stacked, mode="r")))
-    return operator.in_size() * jnp.log(operator.damping) + 2 * jnp.log(diagonal).sum()
+    return operator.in_size() * jnp.log(operator.damping) + 2 * _log_volume(stacked)
+
+
+@jax.custom_jvp
+def _log_volume(tall: Float[Array, "m k"]) -> Float[Array, ""]:
+    """log |det R| for A = QR. Its derivative is tr(A⁺·dA)."""
+    return jnp.sum(jnp.log(jnp.abs(jnp.diagonal(qr(tall)[1]))))
+
+
+@_log_volume.defjvp
+def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    q, r = qr(primals[0])
+    return _log_volume(*primals), jnp.sum(solve_upper(r, q.T).T * tangents[0])
 
 
 def _root_weight(damping: Array, values: Array) -> Array:
