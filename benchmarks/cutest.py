@@ -2,7 +2,9 @@
 
 Run `python -m benchmarks.cutest`, with names of problems to run only those. It takes
 every such problem in sif2jax with up to 1,000 unknowns. Each solver gets 2,000 steps,
-or 50,000/n for n > 25 unknowns.
+or 50,000/n for n > 25 unknowns. A problem whose Python loops unroll to more than 1,500
+operations takes many minutes to compile, so it is only run by name. Finished problems
+are kept in `results/cutest.json`, and not run again.
 
 A solver has *solved* a problem if it ends within the bounds, with a loss no more than
 1e-6·max(1, L) above the least loss L that any solver finds. A success is *wrong* if
@@ -24,7 +26,7 @@ import curvax as cx
 
 from .tables import RESULTS, Table
 
-MOST_UNKNOWNS, MARGIN = 1000, 1e-6
+MOST_UNKNOWNS, MOST_OPERATIONS, MARGIN = 1000, 1500, 1e-6
 
 
 def step_cap(start):
@@ -136,15 +138,24 @@ def main(*names):
     jax.config.update("jax_enable_x64", True)
     import sif2jax  # Its data take the precision that is set when it is imported.
 
-    problems = {}
+    RESULTS.mkdir(exist_ok=True)
+    path = RESULTS / "cutest.json"
+    done = json.loads(path.read_text()) if path.exists() else {}
     for problem in sif2jax.nonlinear_equations_problems:
-        if names and problem.name not in names:
+        name = problem.name
+        if name in done or (
+            name not in names if names else problem.y0.size > MOST_UNKNOWNS
+        ):
             continue
-        if names or problem.y0.size <= MOST_UNKNOWNS:
-            problems[problem.name] = measure(problem)
-            print(problem.name, json.dumps(problems[problem.name]), flush=True)
-            jax.clear_caches()
-    report([*problems.values()])
+        operations = len(jax.make_jaxpr(problem.constraint)(problem.y0).eqns)
+        if not names and operations > MOST_OPERATIONS:
+            print(f"{name} is left out: it has {operations} operations.", flush=True)
+            continue
+        done[name] = measure(problem)
+        print(name, json.dumps(done[name]), flush=True)
+        path.write_text(json.dumps(done))
+        jax.clear_caches()
+    report([*done.values()])
 
 
 if __name__ == "__main__":

@@ -43,6 +43,9 @@ class Box(NamedTuple):
         below, above = y <= self.lower, y >= self.upper
         return (below & (above | (direction < 0))) | (above & (direction > 0))
 
+    def excludes(self, y: Vector) -> Mask:
+        return (y < self.lower) | (y > self.upper)
+
     def touches(self, y: Vector) -> Mask:
         return (y <= self.lower) | (y >= self.upper)
 
@@ -86,7 +89,7 @@ def _spread(bound: Any, y: PyTree[Array], side: str, path: tuple) -> PyTree[Arra
             bound = jnp.asarray(bound)
         except (TypeError, ValueError) as error:
             raise misfit from error
-    if eqx.is_array(y):
+    if eqx.is_array(y) and not isinstance(y, Pair):
         if bound.shape not in ((), y.shape) or jnp.iscomplexobj(bound):
             raise misfit
         return jnp.broadcast_to(bound.astype(y.dtype), y.shape)
@@ -129,26 +132,31 @@ class _Messages(Sequence):
         raise IndexError(index)
 
 
+def checked_order[Tree](box: Box | None, y: Tree, name: str) -> Tree:
+    """`y`, or an error that names an unknown whose bounds leave it no room."""
+    text = (
+        "The lower bound of `{}` is above its upper bound, or one of them is NaN. Pass "
+        "None or an infinity for no bound."
+    )
+    return y if box is None else _unless(~(box.lower <= box.upper), text, y, name)
+
+
 def checked_inside(box: Box | None, y: PyTree[Array], name: str) -> PyTree[Array]:
     """`y`, or an error that names an unknown whose bounds it does not keep."""
     if box is None:
         return y
+    text = "`{}` is outside its bounds. Move it between them, or onto one."
+    return _unless(box.excludes(ravel(y)), text, checked_order(box, y, name), name)
+
+
+def _unless[Tree](bad: Mask, text: str, y: Tree, name: str) -> Tree:
     leaves = tuple(
         (name + jax.tree_util.keystr(path), x.shape)
         for path, x in jax.tree.leaves_with_path(y)
     )
-    flat = ravel(y)
-    faults = {
-        "The lower bound of `{}` is above its upper bound, or one of them is NaN. "
-        "Pass None or an infinity for no bound.": ~(box.lower <= box.upper),
-        "`{}` is outside its bounds. Move it between them, or onto one.": (
-            (flat < box.lower) | (flat > box.upper)
-        ),
-    }
-    for text, bad in faults.items():
-        messages, first = _Messages(text, leaves), jnp.argmax(bad)
-        if isinstance(bad, Tracer):
-            y = eqx.branched_error_if(y, jnp.any(bad), first, messages)
-        elif jnp.any(bad):
-            raise ValueError(messages[int(first)])
+    messages, first = _Messages(text, leaves), jnp.argmax(bad)
+    if isinstance(bad, Tracer):
+        return eqx.branched_error_if(y, jnp.any(bad), first, messages)
+    if jnp.any(bad):
+        raise ValueError(messages[int(first)])
     return y

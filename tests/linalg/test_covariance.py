@@ -115,6 +115,20 @@ def test_the_derivative_of_the_errors(memory):
     assert_allclose(jax.jacrev(ours)(0.0), expected, rtol=1e-6)
 
 
+def test_tiny_units_in_float32_and_an_auxiliary_output():
+    t, unit = np.arange(1, 9, dtype="float32"), np.float32(1e-22)
+    found = cx.standard_errors(lambda y, _: (y / unit * t - 1, t), unit, has_aux=True)
+    assert_allclose(found, 1e-22 * (20 / 204) ** 0.5, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_null_vector_that_is_spread_over_many_unknowns_shows_in_float32():
+    data = np.random.default_rng(0).normal(size=(10_000, 4)).astype("float32")
+    y = data.mean(), data.mean(axis=1) - data.mean()
+    found = cx.standard_errors(lambda y, d: y[0] + y[1][:, None] - d, y, data, probes=4)
+    assert np.isinf(np.append(*found)).all()
+
+
 def test_a_complex_unknown_has_an_error_for_each_part():
     z = np.array([1, -1, 2j, -2j])
     found = cx.standard_errors(lambda y, _: jnp.stack([y] * 4) - z, 0j)

@@ -86,6 +86,44 @@ def test_the_derivative_where_the_vector_is_an_eigenvector():
         jax.eval_shape(jax.hessian(product), 0.0, 1.0)
 
 
+def on_diagonal(values, f, **kwargs):
+    function = cx.MatrixFunctionLinearOperator(
+        lx.DiagonalLinearOperator(values), f, **kwargs
+    )
+    return function.estimate(jnp.ones_like(values))
+
+
+@pytest.mark.slow
+def test_extreme_scales_flat_functions_and_rebound_variables():
+    for scale in 1e-22, 1e19:
+        values = scale * jnp.linspace(1, 100, 200, dtype="float32")
+        assert_allclose(on_diagonal(values, jnp.sqrt).value, values**0.5, rtol=3e-3)
+
+    def f(x):
+        return 1 - jnp.exp(-rate * x)
+
+    values = jnp.linspace(0, 1, 300)
+    for rate in 1, 1e4:
+        assert_allclose(
+            on_diagonal(values, f).value, 1 - np.exp(-rate * values), atol=1e-6
+        )
+    found = on_diagonal(values, lambda x: jnp.exp(-1e6 * x), max_steps=20)
+    assert found.result == lx.RESULTS.max_steps_reached
+
+
+@pytest.mark.slow
+def test_derivatives_that_are_harder_than_their_values():
+    values, way = jnp.linspace(1e-3, 1, 300), np.ones((4, 4)) - np.eye(4)
+    slope = jax.jacfwd(lambda p: on_diagonal(values, lambda x: x**p).value)(0.0)
+    assert_allclose(slope, np.log(values), atol=1e-6)
+
+    def approximated(h):  # Its eigenvalues are all equal.
+        operator = lx.MatrixLinearOperator(np.eye(4) + h * way, lx.symmetric_tag)
+        return cx.nystrom(operator, 4, key=KEY).mv(np.eye(4)[0])
+
+    assert_allclose(jax.jacfwd(approximated)(0.0), way[0], atol=1e-12)
+
+
 def test_each_failure_of_a_function_is_named():
     def result(matrix, **kwargs):
         operator = lx.MatrixLinearOperator(jnp.asarray(matrix), lx.symmetric_tag)

@@ -94,6 +94,20 @@ def test_the_sketch_is_unbiased(name):
     assert np.linalg.norm(error) < 0.06 * np.linalg.norm(expected)
 
 
+@pytest.mark.slow
+def test_a_derivative_sees_what_the_term_of_a_sum_closes_over():
+    points = network(0)[1][0]
+
+    def top(s):
+        def term(_, batch):
+            return lx.MatrixLinearOperator(s * batch.T @ batch, lx.symmetric_tag)
+
+        operator = cx.BatchSumLinearOperator(term, jnp.zeros(4), points, 32)
+        return cx.Lanczos()(operator, 1, key=KEY).eigenvalues[0]
+
+    assert_allclose(jax.grad(top)(2.0), np.linalg.norm(points, 2) ** 2)
+
+
 def laplacians(y, points):
     def u(x):
         return jnp.tanh(jnp.tanh(x @ y["in"]) @ y["out"])
@@ -161,6 +175,7 @@ def test_vectors_go_together_only_where_they_share_work():
             lambda make: make(loss=lambda z: (z**2).sum() + 3 * z[0, 0] * z[0, 1]),
             "not convex",
         ),
+        (lambda make: make(loss=lambda z: -1e-9 * (z**2).sum()), "not convex"),
         (lambda make: make(loss=lambda z: z**2), "needs one number"),
         (lambda make: make(loss="entropy"), "scalar function"),
         (lambda make: make(loss=jnp.sum, metric=1), "Pass one"),

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._bounds import bounds_in
+from .._bounds import bounds_in, box_of
 from .._checks import real_arrays
 from .._devices import placed_like
+from .._trees import ravel
 from .archive import PathLike, Reader, filled, gathered, opened, write
 from .fingerprints import Fingerprint, fingerprint, same_point
 from .history import History
@@ -176,6 +178,9 @@ class Store:
     def _adopt_start(self, reader: Reader, best: PyTree[Array]) -> None:
         """To go on from the stored model is to go on with its run."""
         y0, self._start = self._start, reader.read("start", self._start)
+        box = box_of(self._stepper.options, best)
+        if box and any(box.excludes(ravel(y)).any() for y in (self._start, best)):
+            raise reader.mismatch("its start or best iterate is outside these bounds")
         if not same_point(self._start, y0) and not same_point(best, y0):
             raise reader.mismatch("it started from another `y0`")
         self._first = fingerprint(self._stepper, self._start, self._args)
@@ -225,7 +230,12 @@ class Store:
 def settings_of(solver: Solver, options: dict[str, Any] | None) -> str:
     """All that a verdict depends on besides the problem, in words."""
     settings = (solver, options) if options else solver
-    return eqx.tree_pformat(settings, short_arrays=False)
+    # A long array is printed in part, so the bounds' own bytes are summed up.
+    bounds = b"".join(
+        np.asarray(x).tobytes() for x in jax.tree.leaves(bounds_in(options))
+    )
+    text = eqx.tree_pformat(settings, short_arrays=False)
+    return f"{text} {zlib.crc32(bounds)}" if bounds else text
 
 
 def _comparable(settings: str) -> str:

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from .._bounds import box_of
 from .._devices import placed_like
+from .._trees import ravel, structure_of, unravel
 from .stepping import Stepper
 from .team import on_host
 
@@ -55,10 +57,13 @@ def fingerprint(stepper: Stepper, y: PyTree[Array], args: PyTree) -> Fingerprint
         factors = 1 - _NUDGE * eps * random.random_sample(x.shape)
         return placed_like(x, (on_host(x) * factors).astype(x.dtype))
 
-    values = _finite(residual)
+    values, box = _finite(residual), box_of(stepper.options, y)
     tolerances = eps**0.5 * np.abs(values)
     for _ in range(2):
-        nearby = on_host(stepper.residual(jax.tree.map(nudged, y), args))
+        point = jax.tree.map(nudged, y)
+        if box is not None:
+            point = unravel(structure_of(y), box.clip(ravel(point)))
+        nearby = on_host(stepper.residual(point, args))
         with np.errstate(invalid="ignore"):
             tolerances += np.abs(_finite(nearby - residual))
     # A row can be small and steady by chance.

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from .._devices import Devices
 from .._operators.losses import AbstractRobustLoss
-from .._solvers.hfngd.solver import HFNGD
+from .._solvers.hfngd.solver import HFNGD, inside
 from .._solvers.hfngd.verdicts import STOP
 from .._solvers.objective import plain_residual
 from .._trees import dtype_of, norm, ravel
@@ -57,7 +57,7 @@ class Stepper(eqx.Module):
 
     def terms(self, y: PyTree[Array], args: PyTree) -> PyTree[Array]:
         """Real residuals, whose ½‖·‖² is the loss."""
-        loss = self.solver.loss if isinstance(self.solver, HFNGD) else None
+        loss = ours.loss if (ours := inside(self.solver)) else None
         return _terms(self.fn, self.has_aux, loss, y, args)
 
     def residual(self, y: PyTree[Array], args: PyTree) -> Float[Array, " m"]:

@@ -11,7 +11,7 @@ import lineax as lx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
-from .._bounds import box_of
+from .._bounds import box_of, checked_order
 from .._checks import check_count, checked_damping, error_if, finite_residual
 from .._complex import is_complex, join, split
 from .._devices import default_memory
@@ -20,6 +20,7 @@ from .._operators.jacobian import flat_products, linearise, rough_columns
 from .._operators.losses import AbstractRobustLoss, check_loss
 from .._trees import (
     Structure,
+    binary_scale,
     column_norms,
     detached,
     precision,
@@ -92,33 +93,47 @@ class _Inverse(eqx.Module):
 
 class _Covariance(AbstractSymmetricOperator):
     inverse: _Inverse
-    variance: Scalar  # s², which is infinite if no degree of freedom is left.
+    deviation: Scalar  # s, which is infinite if no degree of freedom is left.
     undetermined: Bool[Array, " n"]
     structure: tuple = eqx.field(static=True)
 
+    def _units(self) -> tuple[Unknowns, Bool[Array, " n"]]:
+        """s times the scale of the unknowns, and those whose variance is infinite."""
+        scale = self.inverse.information.scale
+        unbounded = self.undetermined | (jnp.isinf(self.deviation) & (scale > 0))
+        return jnp.where(
+            unbounded, 0, jnp.nan_to_num(self.deviation, posinf=0) * scale
+        ), unbounded
+
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
-        v, scale = ravel(vector), self.inverse.information.scale
-        x = scale * self.inverse(scale * jnp.where(self.undetermined, 0, v))
-        unbounded = self.undetermined & jnp.any(self.undetermined & (v != 0))
-        x = jnp.where(unbounded, jnp.inf, jnp.where(x == 0, 0, self.variance * x))
+        v, (units, unbounded) = ravel(vector), self._units()
+        x = units * self.inverse(units * v)
+        x = jnp.where(unbounded & jnp.any(unbounded & (v != 0)), jnp.inf, x)
         return unravel(self.in_structure(), x)
 
     def in_structure(self) -> Structure:
         return jax.tree.unflatten(*self.structure)
 
-    def sampled_diagonal(self, probes: int, key: PRNGKeyArray) -> Unknowns:
-        """The mean square of the fit's response to random signs in the data."""
-        information = self.inverse.information
+    def errors(self, probes: int, key: PRNGKeyArray) -> Unknowns:
+        """The roots of the diagonal. No square of the units can underflow here."""
+        (units, unbounded), information = self._units(), self.inverse.information
+
+        def entry(index: Array) -> Scalar:
+            unit = jax.nn.one_hot(index, len(units), dtype=units.dtype)
+            used = ~unbounded & (information.scale > 0)
+            return self.inverse(jnp.where(used, unit, 0))[index]
 
         def add(total: Unknowns, key: PRNGKeyArray) -> tuple[Unknowns, None]:
+            """The square of the fit's response to random signs in the data."""
             signs = jax.random.rademacher(key, information.root.shape, total.dtype)
-            return total + self.inverse(information.pull(signs)) ** 2, None
+            return total + self.inverse(information.pull(signs)) ** 2 / probes, None
 
-        zeros = jnp.zeros_like(information.scale)
-        total, _ = jax.lax.scan(add, zeros, jax.random.split(key, probes))
-        mean = information.scale**2 * total / probes
-        mean = jnp.where(mean == 0, 0, self.variance * mean)
-        return jnp.where(self.undetermined, jnp.inf, mean)
+        if self.inverse.factor is not None or len(units) <= probes:
+            diagonal = map_in_chunks(entry, len(units))
+        else:
+            keys = jax.random.split(key, probes)
+            diagonal, _ = jax.lax.scan(add, jnp.zeros_like(units), keys)
+        return jnp.where(unbounded, jnp.inf, units * root(diagonal))
 
 
 @eqx.filter_jit
@@ -128,6 +143,7 @@ def covariance(
     args: Any = None,
     options: dict[str, Any] | None = None,
     *,
+    has_aux: bool = False,
     weights: PyTree[ArrayLike] | None = None,
     loss: AbstractRobustLoss | None = None,
     noise: ArrayLike | None = None,
@@ -144,9 +160,9 @@ def covariance(
 
     **Arguments:**
 
-    - `fn`, `y`, `args`, `options`: those of the fit, with its solution for `y`. An
-        unknown with equal bounds has no variance, and does not count in n. Other bounds
-        are ignored, so that an unknown which rests on one keeps its error.
+    - `fn`, `y`, `args`, `options`, `has_aux`: those of the fit, with its solution for
+        `y`. An unknown with equal bounds has no variance, and does not count in n.
+        Other bounds are ignored, so that an unknown which rests on one keeps its error.
     - `weights`: the factors of the squared residuals in the loss, such as 1/σ², as a
         number or a pytree like the residual. Leave them out if `fn` applies them. A
         residual of weight zero may be NaN, and does not count in m.
@@ -158,18 +174,27 @@ def covariance(
     """
     check_loss(loss)
     y = split(y, "y")
-    flat, box = ravel(y), box_of(options, y)
+    if memory is not None:
+        check_count(memory, "memory")
+    box = box_of(options, y)
+    flat = ravel(y := checked_order(box, y, "y"))
+
+    def residual(y: PyTree[Array]) -> PyTree:
+        return fn(join(y), args)[0] if has_aux else fn(join(y), args)
+
     free = jnp.ones(len(flat), bool) if box is None else box.lower != box.upper
-    outputs = eqx.filter_eval_shape(fn, join(y), args)
-    weights = _flat_weights(weights, outputs).astype(flat.dtype)
+    outputs = eqx.filter_eval_shape(residual, y)
+    factors = _flat_weights(weights, outputs).astype(flat.dtype)
 
     def weighted(y: PyTree[Array]) -> tuple[Residuals, None]:
-        r = ravel(split(fn(join(y), args), "fn(y, args)")).astype(flat.dtype)
-        return root(weights) * jnp.where(weights > 0, r, 0), None
+        r = ravel(split(residual(y), "fn(y, args)")).astype(flat.dtype)
+        return root(factors) * jnp.where(factors > 0, r, 0), None
 
     linear = linearise(weighted, y)
     r, jacobian = finite_residual((linear.value, linear.jacobian()), linear.value)
-    metric, variance = _metric_and_variance(r, weights > 0, jnp.sum(free), loss, noise)
+    metric, deviation = _metric_and_deviation(
+        r, factors > 0, jnp.sum(free), loss, noise
+    )
     information = _Information(jacobian, root(metric), free.astype(flat.dtype))
 
     m, n = len(r), len(flat)
@@ -180,7 +205,7 @@ def covariance(
     scale, factor, lost = analyse(detached(information), eps)
     inverse = _Inverse(eqx.tree_at(lambda x: x.scale, information, scale), factor)
     leaves, treedef = jax.tree.flatten(structure_of(y))
-    return _Covariance(inverse, variance, lost & free, (treedef, tuple(leaves)))
+    return _Covariance(inverse, deviation, lost & free, (treedef, tuple(leaves)))
 
 
 @eqx.filter_jit
@@ -206,12 +231,8 @@ def standard_errors(
     """
     check_count(probes, "probes")
     operator = covariance(fn, y, args, options, **kwargs)
-    if operator.inverse.factor is None and operator.in_size() > probes:
-        key = jax.random.key(0) if key is None else key
-        variances = operator.sampled_diagonal(probes, key)
-    else:
-        variances = lx.diagonal(operator)
-    return join(unravel(operator.in_structure(), root(variances)))
+    errors = operator.errors(probes, jax.random.key(0) if key is None else key)
+    return join(unravel(operator.in_structure(), errors))
 
 
 def _flat_weights(weights: PyTree[ArrayLike] | None, outputs: Structure) -> Residuals:
@@ -232,14 +253,14 @@ def _flat_weights(weights: PyTree[ArrayLike] | None, outputs: Structure) -> Resi
     return error_if(flat, bad, "A weight is negative or not finite. Pass numbers ≥ 0.")
 
 
-def _metric_and_variance(
+def _metric_and_deviation(
     r: Residuals,
     counted: Bool[Array, " m"],
     unknowns: Array,
     loss: AbstractRobustLoss | None,
     noise: ArrayLike | None,
 ) -> tuple[Residuals, Scalar]:
-    """W and s², so that the covariance is s²(JᵀWJ)⁻¹."""
+    """W and s, so that the covariance is s²(JᵀWJ)⁻¹."""
 
     def derivatives(r: Array) -> tuple[Array, Array]:
         """ψ and ψ′."""
@@ -261,7 +282,9 @@ def _metric_and_variance(
     factor = 1 + share * mean((slope / mean(slope) - 1) ** 2)
     factor *= mean(jnp.maximum(slope, 0)) / mean(slope) ** 2 / (1 - share)
     sound = (share < 1) & (mean(slope) > 0)
-    return metric, jnp.where(sound, factor * mean(psi**2), jnp.inf)
+    unit = binary_scale(psi)
+    deviation = unit * root(jnp.where(sound, factor, 1) * mean((psi / unit) ** 2))
+    return metric, jnp.where(sound, deviation, jnp.inf)
 
 
 def _normal_sample() -> Float[np.ndarray, " count"]:
@@ -301,4 +324,6 @@ def _by_probes(
     lost = jax.lax.map(
         lambda z: z - _Inverse(information, None)(information(z)), probes
     )
-    return scale, None, ~jnp.all(jnp.abs(lost) <= eps**0.25, axis=0)
+    # A null vector that is spread over all unknowns has entries near 1/√n.
+    least = min(eps**0.25, 0.05 / len(scale) ** 0.5)
+    return scale, None, ~jnp.all(jnp.abs(lost) <= least, axis=0)

@@ -19,7 +19,16 @@ from .._operators.functions import (
     parameter_tangent,
 )
 from .._operators.products import footprint
-from .._trees import Structure, detached, dtype_of, flat_mv, precision, ravel, unravel
+from .._trees import (
+    Structure,
+    detached,
+    dtype_of,
+    flat_mv,
+    norm,
+    precision,
+    ravel,
+    unravel,
+)
 from .._workarounds import dot
 from .eigen.base import checked_symmetric
 from .eigen.derivative import product_tangent
@@ -125,8 +134,8 @@ class MatrixFunctionLinearOperator(AbstractSymmetricOperator):
         v, settings = ravel(vector), _Settings(self.rtol, self.max_steps, throw)
         positive = lx.is_positive_semidefinite(self.operator)
         f = eqx.Partial(_above_zero, self.f) if positive else self.f
-        value, (error, steps, *rest) = _linear(self.operator, f, v, settings)
-        value += _follows(self.operator, f, v, steps, settings=settings)
+        value, (error, _, *rest) = _linear(self.operator, f, v, settings)
+        value += _follows(self.operator, f, v, settings=settings)
         return MatrixFunctionSolution(unravel(self.in_structure(), value), error, *rest)
 
     def in_structure(self) -> Structure:
@@ -151,7 +160,7 @@ def _kept(operator: lx.AbstractLinearOperator, most: int) -> int:
 
 def _result(action: Action, eps: float) -> lx.RESULTS:
     result = _CODES.where(action.converged, _CODES.successful, _CODES.max_steps_reached)
-    blurred = action.rounding > eps**0.25 * jnp.linalg.norm(action.value)
+    blurred = action.rounding > eps**0.25 * norm(action.value)
     result = _CODES.where(blurred, _CODES.singular, result)
     finite = jnp.all(jnp.isfinite(action.value))
     result = _CODES.where(finite, result, _CODES.nonfinite_input)
@@ -192,7 +201,6 @@ def _follows(
     operator: lx.AbstractLinearOperator,
     f: Elementwise,
     v: Vector,
-    steps: Int[Array, ""],
     *,
     settings: _Settings,
 ) -> Vector:
@@ -209,14 +217,22 @@ def _(primals: tuple, tangents: tuple, *, settings: _Settings) -> tuple[Vector, 
     if not jax.tree.leaves(tangents[:2]):
         return zero, zero
     arrays, rest = eqx.partition(primals, eqx.is_inexact_array)
-    operator, f, v, steps = eqx.combine(_no_second_derivative(arrays), rest)
+    operator, f, v = eqx.combine(_no_second_derivative(arrays), rest)
     eps, n = precision(operator.in_structure()), len(v)
     fitting = default_memory(operator) // (4 * v.dtype.itemsize * n)
     most = min(n, settings.max_steps, _MOST_DERIVATIVE_STEPS, max(fitting, 1))
+    # Divided differences lose a third of the digits.
+    inner = _Settings(max(settings.rtol, eps**0.5), settings.max_steps)
+    # The derivatives of f may need more steps than f does.
+    slopes = [eqx.Partial(_slope, f)] if jax.tree.leaves(tangents[0]) else []
+    if jax.tree.leaves(tangents[1]):
+        ones = jax.tree.map(jnp.ones_like, tangents[1])
+        slopes.append(eqx.Partial(parameter_tangent, f, ones))
+    steps = jnp.stack([_linear(operator, g, v, inner)[1][1] for g in slopes]).max()
     v = error_if(
         v,
         jnp.minimum(steps, n) > most,
-        f"This f(A)v took more than {most} steps, which is too many to differentiate "
+        f"This f(A)v takes more than {most} steps, which is too many to differentiate "
         "in A or in f. Raise `rtol`, or add a damping to the operator.",
     )
     steps = jnp.maximum(steps, 1)
@@ -226,8 +242,6 @@ def _(primals: tuple, tangents: tuple, *, settings: _Settings) -> tuple[Vector, 
     if jax.tree.leaves(tangents[1]):
         change += dot(parameter_tangent(f, tangents[1], nodes), parts)
     if jax.tree.leaves(tangents[0]):
-        # Divided differences lose a third of the digits.
-        inner = _Settings(max(settings.rtol, eps**0.5), settings.max_steps)
 
         @jax.checkpoint
         def add(total: Vector, pair: tuple[Array, Vector]) -> tuple[Vector, None]:
@@ -237,6 +251,10 @@ def _(primals: tuple, tangents: tuple, *, settings: _Settings) -> tuple[Vector, 
 
         change, _ = jax.lax.scan(add, change, (nodes, parts))
     return zero, change
+
+
+def _slope(f: Elementwise, x: Array) -> Array:
+    return jax.jvp(f, (x,), (jnp.ones_like(x),))[1]
 
 
 @eqx.filter_custom_jvp

@@ -26,10 +26,23 @@ class NystromApproximation(TruncatedEigenLinearOperator):
     """
 
     error: Float[Array, ""]
+    # Zero, with the factor's derivative, which the pairs lack at equal eigenvalues.
+    _drift: Float[Array, "k n"]
 
-    def __init__(self, eigenvalues: Array, eigenvectors: PyTree[Array], error: Array):
-        self.eigenvalues, self.eigenvectors = eigenvalues, eigenvectors
-        self.error = error
+    def __init__(
+        self, values: Array, vectors: PyTree[Array], error: Array, drift: Array
+    ):
+        self.eigenvalues, self.eigenvectors = values, vectors
+        self.error, self._drift = error, drift
+
+    def _factor(self) -> Float[Array, "k n"]:
+        return jax.lax.stop_gradient(super()._factor()) + self._drift
+
+    def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
+        return GramLinearOperator(self._factor(), self.in_structure()).mv(vector)
+
+    def _diagonal(self) -> Float[Array, " n"]:
+        return jnp.sum(self._factor() ** 2, axis=0)
 
 
 def nystrom(
@@ -37,7 +50,7 @@ def nystrom(
 ) -> NystromApproximation:
     """AΩ(ΩᵀAΩ)⁺ΩᵀA for `rank` random vectors Ω, which never exceeds A.
 
-    It costs one block of `rank` products, about 8·rank²·n operations and 4·rank·n
+    It costs one block of `rank` products, about 8·rank²·n operations and 5·rank·n
     numbers. To precondition A + μI, take a rank above the effective dimension at μ,
     and pass the result to `WoodburyLinearOperator`. A rank above n counts as n. The
     method is that of Tropp, Yurtsever, Udell and Cevher.
@@ -47,7 +60,7 @@ def nystrom(
     n, dtype = operator.in_size(), dtype_of(operator.in_structure())
     rank = min(int(rank), n)
     what = f"A Nyström approximation of rank {rank:,}"
-    check_fits(what, 4 * rank * (n + rank), dtype, "Lower `rank`.", data=operator)
+    check_fits(what, 5 * rank * (n + rank), dtype, "Lower `rank`.", data=operator)
     found, skew, indefinite = _nystrom(operator, rank, key)
     return error_if(
         if_symmetric(found, skew),
@@ -82,7 +95,10 @@ def _nystrom(
     series = jnp.eye(rank, dtype=core.dtype) - change / 2 + 3 / 8 * dot(change, change)
     factor = dot(dot(series, root), images)
 
-    singular, rows = singular_rows(jax.lax.stop_gradient(factor))
+    fixed = jax.lax.stop_gradient(factor)
+    singular, rows = singular_rows(fixed)
+    turn = dot(rows, fixed.T) / singular[:, None]
+    drift = unit**0.5 * dot(turn, factor - fixed)
     blur = jnp.full_like(singular, 8 * eps * singular[0] ** 2)
     gram = GramLinearOperator(factor)
     values, rows = with_derivatives(gram, singular**2, rows, blur, complete=True)
@@ -91,6 +107,6 @@ def _nystrom(
     missed = dot(root.T / jnp.sum(root**2, axis=0)[:, None], factor)
     error = jax.lax.stop_gradient(unit * jnp.linalg.norm(missed) / rank**0.5)
     values = unit * jnp.maximum(values - shift, 0)
-    found = NystromApproximation(values, as_columns(structure, rows), error)
+    found = NystromApproximation(values, as_columns(structure, rows), error, drift)
     skew = asymmetry_of(core) > allowed_asymmetry(jnp.max(jnp.abs(core)), eps)
     return found, skew, ~(levels[0] >= -(eps**0.5) * levels[-1])

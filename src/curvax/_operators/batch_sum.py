@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
+from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from .._checks import check_count, check_real_operator, checked_damping, real_arrays
@@ -36,7 +37,7 @@ class BatchSumLinearOperator(AbstractDampedOperator):
     - `damping`: a number ≥ 0.
     """
 
-    term: Term
+    _terms: tuple[Term, Term]  # For a full batch, and for a shorter last one.
     y: PyTree[Array]
     data: PyTree[Array]
     batch_size: int = eqx.field(static=True)
@@ -52,7 +53,7 @@ class BatchSumLinearOperator(AbstractDampedOperator):
         damping: ArrayLike = 0.0,
     ):
         check_count(batch_size, "batch_size")
-        self.term, self.y = term, real_arrays(y, "y")
+        self.y = real_arrays(y, "y")
         self.data = jax.tree.map(jnp.asarray, data)
         lengths = {(*x.shape, 0)[0] for x in jax.tree.leaves(self.data)}
         if len(lengths) != 1 or 0 in lengths:
@@ -61,6 +62,9 @@ class BatchSumLinearOperator(AbstractDampedOperator):
                 "have the same length, the number of examples."
             )
         self.batch_size = min(int(batch_size), *lengths)
+        sizes = self.batch_size, (lengths.pop() - 1) % self.batch_size + 1
+        full, last = (jax.tree.map(lambda x, n=n: x[:n], self.data) for n in sizes)
+        self._terms = _followed(term, self.y, full), _followed(term, self.y, last)
         self.damping = checked_damping(damping, dtype_of(self.y))
         self._positive = self._of_first_term(self._checked_tag)
 
@@ -76,7 +80,9 @@ class BatchSumLinearOperator(AbstractDampedOperator):
         """A static fact about the first batch's operator, which is only traced."""
 
         def trace(y: PyTree, data: PyTree) -> T:
-            return fn(self.term(y, jax.tree.map(lambda x: x[: self.batch_size], data)))
+            return fn(
+                self._terms[0](y, jax.tree.map(lambda x: x[: self.batch_size], data))
+            )
 
         return eqx.filter_eval_shape(trace, self.y, self.data)
 
@@ -91,12 +97,12 @@ class BatchSumLinearOperator(AbstractDampedOperator):
             batch = jax.tree.map(
                 lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), self.data
             )
-            return total + fn(self.term(self.y, batch), number), None
+            return total + fn(self._terms[0](self.y, batch), number), None
 
         total, _ = jax.lax.scan(add, zeros, jnp.arange(full))
         if rest:
             last = jax.tree.map(lambda x: x[-rest:], self.data)
-            total += fn(self.term(self.y, last), jnp.asarray(full))
+            total += fn(self._terms[1](self.y, last), jnp.asarray(full))
         return total
 
     @eqx.filter_jit
@@ -141,3 +147,14 @@ class BatchSumLinearOperator(AbstractDampedOperator):
 
     def _is_positive_semidefinite(self) -> bool:
         return self._positive
+
+
+def _followed(term: Term, y: PyTree[Array], batch: PyTree[Array]) -> Term:
+    """`term`, with the traced arrays that it closes over as leaves.
+
+    Otherwise the derivatives of eigenpairs and of f(A) would not see them.
+    """
+    converted = eqx.filter_closure_convert(lambda y, batch: term(y, batch), y, batch)
+    own = {id(x) for x in jax.tree.leaves(term)}
+    held = (x for x in jax.tree.leaves(converted) if id(x) not in own)
+    return converted if any(isinstance(x, Tracer) for x in held) else term

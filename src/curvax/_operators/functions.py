@@ -9,7 +9,7 @@ from jax.core import Tracer
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from .._closures import Closed
+from .._closures import Closed, opened
 from .._workarounds import dot, eigh
 
 # A function that acts on each entry of an array, as a pytree.
@@ -17,7 +17,7 @@ Elementwise = Callable[[Float[Array, " m"]], Float[Array, " m"]]
 
 
 def checked_elementwise(f: Callable, dtype: DTypeLike) -> Elementwise:
-    """`f`, with any traced arrays that it closes over as leaves."""
+    """`f`, as it is now, with the arrays that it closes over as leaves."""
     if not callable(f):
         raise TypeError(f"`f` is {f!r}. Pass a function, such as `jnp.exp`.")
     like = jax.ShapeDtypeStruct((3,), dtype)
@@ -27,18 +27,14 @@ def checked_elementwise(f: Callable, dtype: DTypeLike) -> Elementwise:
             f"`f` turns three eigenvalues into {eqx.tree_pformat(out)}. Pass a real "
             "function that acts on each entry of an array."
         )
-    closed = Closed(lambda x: f(x[None])[0], jax.ShapeDtypeStruct((), dtype))
-    if any(isinstance(x, Tracer) for x in closed.stored):
-        return eqx.Partial(_on_each, closed)
-    return eqx.Partial(_in_own_dtype, f)
+    one, like = lambda x: f(x[None])[0].astype(dtype), jax.ShapeDtypeStruct((), dtype)
+    closed = Closed(one, like)
+    traced = any(isinstance(x, Tracer) for x in closed.stored)
+    return eqx.Partial(_on_each, closed if traced else opened(one, like))
 
 
-def _on_each(closed: Closed, values: Array) -> Array:
-    return jax.vmap(lambda x: closed(x))(values).astype(values.dtype)
-
-
-def _in_own_dtype(f: Callable, values: Array) -> Array:
-    return f(values).astype(values.dtype)
+def _on_each(one: Callable, values: Array) -> Array:
+    return jax.vmap(lambda x: one(x))(values)
 
 
 def divided_differences(

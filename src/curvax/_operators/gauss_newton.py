@@ -16,7 +16,6 @@ from .._checks import (
     finite_residual,
     real_arrays,
 )
-from .._devices import Devices
 from .._rows.plan import Plan
 from .._trees import (
     Structure,
@@ -32,11 +31,8 @@ from .cgls import LeastSquaresStep, cgls
 from .jacobian import ScaledJacobian, flat_products, linearise, transposed_mv
 from .metric import blocks_of, metric_of
 from .products import Block, Rows
-from .row_blocks import diagonal_by_rows, gain_of_rows, products_by_rows
+from .row_blocks import diagonal_by_rows, gain_of_rows, products_by_rows, rows_may_pay
 from .sketch import RowSketch, plan_of, weighted_sketch
-
-# Fewer vectors than this do not repay the time that J's rows take to compile.
-_FEW_VECTORS = 8
 
 
 # Under `filter_jit` a second operator for the same `fn` shares the first one's jaxpr,
@@ -204,7 +200,7 @@ class GaussNewtonLinearOperator(AbstractDampedOperator):
         return plan_of(self.jacobian, blocks)
 
     def _block(self, count: int) -> Block | None:
-        if count < _FEW_VECTORS or Devices(self).mesh:
+        if not rows_may_pay(self.jacobian, count):
             return None
         plan = self._plan()
 

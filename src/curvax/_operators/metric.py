@@ -57,7 +57,8 @@ def _is_indefinite(metric: lx.AbstractLinearOperator) -> Bool[Array, ""]:
     dtype, width = dtype_of(metric.in_structure()), np.bincount(blocks).max()
     start = uniform(jax.random.key(0), 0, jnp.zeros(len(blocks), dtype))
     # A softmax's Hessian is a difference of probabilities, and rounds as they do.
-    slack = jnp.finfo(dtype).eps ** 0.5 * jnp.max(jnp.abs(mv(start)), initial=1)
+    eps = jnp.finfo(dtype).eps
+    slack = eps**0.5 * jnp.max(jnp.abs(mv(start))) + 8 * eps
 
     def inner(a: Array, b: Array) -> Array:
         return jax.ops.segment_sum(a * b, blocks, len(blocks))[blocks]

@@ -9,6 +9,7 @@ import lineax as lx
 from jaxtyping import Array, Float, Int
 
 from .._chunks import Chunk, over_chunks
+from .._devices import Devices, default_memory
 from .._rows.cost import chunk_size
 from .._rows.dealing import Rounds, place_in_group
 from .._rows.plan import USUAL_RANK, Plan
@@ -19,6 +20,8 @@ from .._workarounds import dot
 # Measured on a CPU against a unit of a pass's work: a multiply-add in a large matrix
 # product, and the writing and reading of an entry of a row.
 _MATRIX_COST, _ENTRY_COST = 0.25, 8
+# Fewer vectors than this do not repay the time that J's rows take to compile.
+_FEW_VECTORS = 8
 
 
 class RowBlock(NamedTuple):
@@ -70,6 +73,15 @@ def over_rows[Carry](
         return over_chunks(visit, carry, buckets, chunk_size(plan, buckets))
 
     return jax.lax.fori_loop(0, rounds.count * plan.largest_point, one_pass, carry)
+
+
+def rows_may_pay(jacobian: lx.AbstractLinearOperator, count: int) -> bool:
+    """Whether there are enough vectors, on one device, with room for their copies."""
+    entries = 4 * count * jacobian.in_size()
+    fits = entries * dtype_of(jacobian.in_structure()).itemsize <= default_memory(
+        jacobian
+    )
+    return count >= _FEW_VECTORS and fits and not Devices(jacobian).mesh
 
 
 def gain_of_rows(plan: Plan, count: int, sides: int = 1) -> float:

@@ -15,7 +15,7 @@ from .._workarounds import dot
 from .base import AbstractDampedOperator, plus_damping
 from .gauss_newton import GaussNewtonLinearOperator
 from .products import Block, Rows, products
-from .row_blocks import RowBlock, gain_of_rows, over_rows
+from .row_blocks import RowBlock, gain_of_rows, over_rows, rows_may_pay
 from .sketch import RowSketch, plan_of
 
 
@@ -75,6 +75,8 @@ class TangentKernelLinearOperator(AbstractDampedOperator):
         return over_rows(write, zeros, plan, unknowns) + self.damping
 
     def _block(self, count: int) -> Block | None:
+        if not rows_may_pay(self.jacobian, count):
+            return None
         plan, unknowns = plan_of(self.jacobian), self.jacobian.in_structure()
 
         def times(rows: Rows) -> Rows:

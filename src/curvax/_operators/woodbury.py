@@ -136,9 +136,7 @@ class WoodburyLinearOperator(AbstractDampedOperator):
         least = self.damping
         if self.complement is not None:
             least = jnp.minimum(least, self.complement)
-        message = (
-            "With no damping a low-rank operator is singular. Pass a `damping` > 0."
-        )
+        message = "With no damping a low-rank operator has no inverse. Pass one > 0."
         return error_if(self, least == 0, message)
 
     def _scaled_factor(self) -> Float[Array, "k n"]:

@@ -183,7 +183,7 @@ def test_products_are_counted_truly(solver):
     calls = []
 
     def mv(v):
-        jax.debug.callback(lambda: calls.append(1), ordered=True)
+        jax.debug.callback(calls.append, v[0], ordered=True)
         return TENS * v
 
     structure = jax.ShapeDtypeStruct((N,), jnp.float64)

@@ -100,11 +100,14 @@ def test_an_ill_conditioned_nonnegative_fit_with_a_sketch(optimised):
 
 @pytest.mark.slow
 def test_a_peak_that_is_absent_ends_at_a_height_of_zero():
-    def residual(p, _):
-        return p[0] * jnp.exp(-((T - p[1]) ** 2)) + 1
+    def residual(p, depth):
+        return p[0] * jnp.exp(-((T - p[1]) ** 2)) + depth, p[2] - depth
 
-    options = {"lower": [0, 0], "upper": [9, 4]}
-    assert fit(residual, np.array([1.0, 2]), **options)[0] == 0
+    def found(depth):
+        options = {"lower": 0, "upper": [9, 4, 9]}
+        return fit(residual, np.array([1.0, 2, 3]), depth, **options)[::2]
+
+    assert_allclose(jax.jvp(found, (1.0,), (1.0,)), [[0, 1], [0, 1]], atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +184,7 @@ def test_train_keeps_to_bounds_and_judges_by_the_robust_loss(tmp_path):
         expected = by_scipy(SPOILT, loss="huber", f_scale=0.1, bounds=bounds)
         assert_allclose(run(top).value, expected, rtol=1e-6)
     assert_allclose(run(1.2).loss, loss(decay(expected, SPOILT)), rtol=1e-9)
-    with pytest.raises(eqx.EquinoxRuntimeError, match=r"`y0\[1\]` is outside"):
+    with pytest.raises(ValueError, match="outside these bounds"):
         run(0.7)
 
 
@@ -216,3 +219,13 @@ def test_bad_bounds_name_the_unknown(options, cause):
 def test_a_loss_by_name_is_refused():
     with pytest.raises(TypeError, match="HuberLoss"):
         cx.HFNGD(loss="huber")
+
+
+def test_a_wrapper_that_would_ignore_the_loss_is_refused():
+    with pytest.raises(ValueError, match="without the robust loss"):
+        fit(
+            decay,
+            START,
+            CLEAN,
+            optx.BestSoFarLeastSquares(cx.HFNGD(loss=cx.HuberLoss())),
+        )

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._operators.functions import Elementwise
-from ..._trees import norm, reciprocal
+from ..._trees import binary_scale, norm, reciprocal
 from ..._workarounds import dot
 from .quadrature import rounding_of
 from .recurrence import Product, project
@@ -80,7 +80,7 @@ def _step(
         image * reciprocal(beta),
         run.total + coefficients[j] * vector,
         basis,
-        run.diagonal.at[j].set(alpha),
+        run.diagonal.at[j].set(jnp.where(jnp.isfinite(beta), alpha, jnp.nan)),
         run.couplings.at[j].set(beta),
         scale,
         jnp.maximum(run.asymmetry, jnp.max(jnp.abs(along))),
@@ -89,23 +89,40 @@ def _step(
 
 
 def _coefficients(
-    f: Elementwise, run: _Recurrence, eps: float
-) -> tuple[Float[Array, " most"], Scalar]:
-    """f(T)e₁, and how far it moves if the eigenvalues do by rounding."""
+    f: Elementwise, run: _Recurrence, rtol: float, eps: float
+) -> tuple[Float[Array, " most"], Scalar, Flag]:
+    """f(T)e₁; how far rounding in the eigenvalues moves it; and whether f is unseen.
+
+    It is unseen if it is flat on the Ritz values, but not as far as they may yet move.
+    """
     most = len(run.diagonal)
 
-    def eigenpairs(size: int) -> tuple[Array, Array]:
+    def eigenpairs(size: int) -> tuple[Array, Array, Array]:
         lower = jnp.diag(run.diagonal[:size]) + jnp.diag(run.couplings[: size - 1], -1)
         nodes, rows = leading_eigh(lower, run.steps)
         nodes = jnp.where(jnp.arange(size, dtype="int32") < run.steps, nodes, nodes[0])
         values, moved = f(nodes), f(nodes + rounding_of(nodes, eps))
         own = dot(values * rows[:, 0], rows)
-        return jnp.pad(own, (0, most - size)), norm((moved - values) * rows[:, 0])
+        last, flat = run.steps - 1, rtol * jnp.max(jnp.abs(values))
+        reach = 4 * run.couplings[last] * jnp.abs(rows[:, last])
+        beyond = f(jnp.stack([nodes[0] + reach[0], nodes[last] - reach[last]]))
+        unseen = (jnp.ptp(values) <= flat) & jnp.any(
+            jnp.abs(beyond - values[0]) > 2 * flat
+        )
+        return (
+            jnp.pad(own, (0, most - size)),
+            norm((moved - values) * rows[:, 0]),
+            unseen,
+        )
 
     doublings = (_LEAST_SIZE << i for i in range(most.bit_length()))
     sizes = sorted({min(size, most) for size in doublings})
     index = jnp.searchsorted(jnp.asarray(sizes, "int32"), run.steps)
     return jax.lax.switch(index, [functools.partial(eigenpairs, x) for x in sizes])
+
+
+def _next_test(steps: Count) -> Count:
+    return steps + jnp.maximum(steps // 4, 4)
 
 
 def act(
@@ -119,24 +136,28 @@ def act(
 ) -> Action:
     """f(A)v, from at most `most` steps, of which `kept` are stored."""
     size, zeros = norm(v), jnp.zeros_like(v)
+    # With A near one, no square overflows or underflows.
+    unit = binary_scale(mv(v * reciprocal(size)))
+    mv, f = (lambda v, mv=mv: mv(v) / unit), (lambda x, f=f: f(unit * x))
     zero, band = jnp.zeros_like(size), jnp.zeros(most, v.dtype)
     none, no = jnp.int32(0), jnp.array(False)
 
     def begun(basis: Array) -> _Recurrence:
-        unit = v * reciprocal(size)
-        return _Recurrence(none, zeros, unit, zeros, basis, band, band, zero, zero, no)
+        first = v * reciprocal(size)
+        return _Recurrence(none, zeros, first, zeros, basis, band, band, zero, zero, no)
 
     def tested(now: _Round) -> _Round:
         run = now.run
-        coefficients, rounding = _coefficients(f, run, eps)
+        coefficients, rounding, unseen = _coefficients(f, run, rtol, eps)
         change = jnp.where(run.exhausted, 0, norm(coefficients - now.coefficients))
-        # An f that underflows at every node so far has not been seen yet.
-        seen = jnp.any(coefficients != 0) | run.exhausted | (run.steps == most)
-        converged = seen & (change <= rtol * norm(coefficients) + rounding)
+        settled = change <= rtol * norm(coefficients) + rounding
+        converged = run.exhausted | (settled & ~unseen)
         ends = converged | (run.steps == most) | ~jnp.all(jnp.isfinite(coefficients))
         errors = size * change, size * rounding, run.asymmetry * reciprocal(run.scale)
         action = Action(zeros, *errors, run.steps, run.steps, converged)
-        goal = jnp.minimum(run.steps + jnp.maximum(run.steps // 4, 4), most)
+        # No test may follow the one before by less than its share of steps.
+        goal = _next_test(run.steps)
+        goal = jnp.where(_next_test(goal) > most, most, goal)
         repeats = ends & (run.steps > kept)
         # The basis is passed on as it is, or XLA would copy it.
         head = run._replace(basis=None)
@@ -157,7 +178,10 @@ def act(
         return now._replace(run=now.run._replace(basis=run.basis))
 
     action = Action(zeros, zero, zero, zero, none, none, size == 0)
-    first = begun(jnp.zeros((kept, len(v)), v.dtype)), none + min(_FIRST_TEST, most)
+    first = (
+        begun(jnp.zeros((kept, len(v)), v.dtype)),
+        none + (_FIRST_TEST if most >= 12 else most),
+    )
     start = _Round(*first, band, band, action, no, size == 0)
     end = jax.lax.while_loop(lambda now: ~now.done, one_round, start)
 
@@ -169,6 +193,6 @@ def act(
     return action._replace(
         value=size * value,
         truncation=action.truncation + size * strayed,
-        products=jnp.where(end.repeats, 2, 1) * action.steps,
+        products=jnp.where(end.repeats, 2, 1) * action.steps + 1,
         converged=action.converged & (strayed <= rtol * norm(end.coefficients)),
     )

@@ -59,7 +59,7 @@ def within_bounds(
     def projected_search(start: Point, target: Unknowns) -> Point:
         way = target - start.change
         bound = jnp.where(way < 0, room.lower, room.upper)
-        reach = jnp.where(room.clip(target) != target, (bound - start.change) / way, 1)
+        reach = jnp.where(room.excludes(target), (bound - start.change) / way, 1)
         # As far as the first bound, the objective is sure to fall.
         safe = jnp.min(reach)
 
@@ -94,7 +94,7 @@ def within_bounds(
 
     zero, none = jnp.zeros_like(size), jnp.int32(0)
     origin = Point(jnp.zeros_like(first), jnp.zeros_like(b), zero, zero)
-    solves = jnp.where(jnp.any(jnp.abs(room.clip(first) - first) > 0), none, -1)
+    solves = jnp.where(jnp.any(room.excludes(first)), none, -1)
     start = _Face(origin, first, jnp.zeros(len(first), bool), solves, none)
     end = jax.lax.while_loop(lambda face: face.solves >= 0, next_face, start)
     return end.point, end.cg_steps

@@ -102,7 +102,7 @@ class AbstractDampedSystem(eqx.Module):
         point, cg_steps = within_bounds(
             room, b, norm(b), first, weights, model.push, solve
         )
-        cut = jnp.any((first < room.lower) | (first > room.upper))
+        cut = jnp.any(room.excludes(first))
         return dataclasses.replace(
             direction,
             change=jnp.where(cut, point.change, first),

@@ -10,6 +10,7 @@ passes through unchanged.
 from collections.abc import Callable
 
 import jax
+import lineax as lx
 import optimistix as optx
 from jaxtyping import PyTree
 
@@ -18,7 +19,7 @@ from ..._complex import is_complex, join, split
 from ..._trees import detached
 from ..adjoint import as_minimum
 from ..objective import Objective
-from .solver import HFNGD
+from .solver import inside
 
 _their_apply = optx.ImplicitAdjoint.apply
 
@@ -30,17 +31,16 @@ def _apply(
     inputs: PyTree,
     tags: frozenset[object],
 ) -> PyTree:
-    def is_ours(node: object) -> bool:
-        return isinstance(node, HFNGD)
-
-    # It may be inside a wrapper, such as `BestSoFarLeastSquares`.
-    if ours := [*filter(is_ours, jax.tree.leaves(inputs[1:2], is_leaf=is_ours))]:
-        (fn, _, y0, args, options, *_), loss = inputs, ours[0].loss
+    if ours := inside(inputs[1]):
+        (fn, _, y0, args, options, *_), loss = inputs, ours.loss
         if loss or bounds_in(options) or any(map(is_complex, jax.tree.leaves(y0))):
             y, rest = _their_apply(self, primal_fn, rewrite_fn, detached(inputs), tags)
             y = split(y, "y")
             problem = Objective(fn, loss), args, box_of(options, y)
-            return join(as_minimum(y, *problem, solver=self.linear_solver)), rest
+            # A bound can switch unknowns off, and the default LU cannot cope with that.
+            default = isinstance(self.linear_solver, lx.AutoLinearSolver)
+            solver = None if default else self.linear_solver
+            return join(as_minimum(y, *problem, solver=solver)), rest
     return _their_apply(self, primal_fn, rewrite_fn, inputs, tags)
 
 

@@ -221,6 +221,22 @@ class HFNGD(optx.AbstractLeastSquaresSolver):
         return best, fn(best, args)[1] if jax.tree.leaves(aux) else aux, state.stats
 
 
+def inside(solver: object) -> HFNGD | None:
+    """The `HFNGD` that `solver` is, or that it wraps."""
+
+    def first(kind: type) -> Any:
+        nodes = jax.tree.leaves(solver, is_leaf=lambda node: isinstance(node, kind))
+        return next((node for node in nodes if isinstance(node, kind)), None)
+
+    ours = first(HFNGD)
+    if ours and ours.loss and first(optx.BestSoFarLeastSquares):
+        raise ValueError(
+            "`BestSoFarLeastSquares` would rank the iterates without the robust loss. "
+            "Leave it out: `HFNGD` returns its best iterate already."
+        )
+    return ours
+
+
 @eqx.filter_jit
 def _step(
     solver: HFNGD,

@@ -11,6 +11,7 @@ import numpy as np
 import optimistix as optx
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ..._bounds import bounds_in
 from ..._trees import detached, dtype_of
 from ..adjoint import as_minimum
 from .clusters import has_unresolved_detail
@@ -122,6 +123,8 @@ class SgGN(optx.AbstractLeastSquaresSolver):
         tags: frozenset[object],
     ) -> SgGNState:
         check_pair(y, args)
+        if bounds_in(options):
+            raise ValueError("`SgGN` keeps to no bounds. Use `HFNGD` for them.")
         y, args = detached((y, args))
         dtype = dtype_of((y, args))
         samples = with_dtype(args, dtype)
