@@ -20,25 +20,28 @@ plugins:
 nav:
   - Getting started: index.md
   - Choosing a solver: choosing.md
-  - Solving:
-      - hfngd.md
-      - curve-fits.md
-      - extending.md
+  - Training a network:
       - training.md
-      - optax.md
       - fast-residuals.md
+      - optax.md
       - scaling.md
+      - problems.md
+  - Fitting data:
+      - from-scipy.md
+      - curve-fits.md
       - sggn.md
-  - Linear algebra:
+  - Building on the operators:
+      - curvature.md
       - operators.md
       - row-sketch.md
       - eigensolvers.md
       - spectral-estimates.md
-  - Methods:
+      - extending.md
+  - The method:
+      - hfngd.md
       - paper.md
       - lemma.md
   - Reference:
-      - problems.md
       - benchmarks.md
       - limits.md
       - api.md

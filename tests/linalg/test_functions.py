@@ -97,7 +97,8 @@ def on_diagonal(values, f, **kwargs):
 def test_extreme_scales_flat_functions_and_rebound_variables():
     for scale in 1e-22, 1e19:
         values = scale * jnp.linspace(1, 100, 200, dtype="float32")
-        assert_allclose(on_diagonal(values, jnp.sqrt).value, values**0.5, rtol=3e-3)
+        error = (on_diagonal(values, jnp.sqrt).value - values**0.5) / scale**0.5
+        assert np.linalg.norm(error) <= 3.5e-4 * np.linalg.norm((values / scale) ** 0.5)
 
     def f(x):
         return 1 - jnp.exp(-rate * x)

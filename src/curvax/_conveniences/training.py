@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -181,7 +182,7 @@ def train(
         earlier = history.get("seconds", [0.0])[-1]
         saved_at, resumed_at = -np.inf, run.steps
         progress = progress and team.leads
-        bar = tqdm(initial=run.steps, unit=" steps", disable=not progress)
+        bar = _progress_bar(run.steps, progress)
         reason, stops, together = None, _Stops(), True
         try:
             bar.set_postfix_str("compiling")
@@ -264,6 +265,18 @@ def _reason(run: Run, max_steps: int | None, stops: _Stops) -> Reason | None:
         "seconds": stops.late,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _progress_bar(steps: int, shown: bool) -> tqdm:
+    """A terminal overwrites each update, but a file keeps them all."""
+    pause = 0.1 if sys.stderr.isatty() else 30
+    return tqdm(
+        initial=steps,
+        disable=not shown,
+        mininterval=pause,
+        miniters=1,
+        bar_format="step {n}, {elapsed}{postfix}",
+    )
 
 
 def _shown(row: Row) -> str:
