@@ -1,13 +1,16 @@
 """Bounded and robust fits against SciPy and NLSQ: `python -m benchmarks.bounded_fits`.
 
-Pass `peaks` or `nonnegative` to run one half. Every time includes compilation. A peer
-that loops over the fits is timed on the first `--sample` of them, and its time after
-the first fit is scaled up to all.
+Pass `peaks`, `nonnegative` or `nist` to run one part. The first two count compilation.
+A peer that loops over the fits is timed on the first `--sample` of them, and its time
+after the first fit is scaled up to all. NIST's files are found as in `benchmarks.fits`.
 """
 
 import argparse
+import functools
 import logging
+import os
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +20,8 @@ import scipy.optimize
 
 import curvax as cx
 
-from .measuring import in_own_process
+from . import nist
+from .measuring import Worker, in_own_process, seconds_of
 from .tables import Table
 
 X, NOISE = np.linspace(0, 10, 200), 0.1
@@ -121,29 +125,66 @@ NONNEGATIVE = {
 }
 
 
-def time_nonnegative(name, m=20_000, n=2000):
+def time_nonnegative(name, send, m=20_000, n=2000):
     jax.config.update("jax_enable_x64", True)
     rng = np.random.default_rng(0)
     a = rng.normal(size=(m, n))
     b = a @ rng.normal(size=n) + rng.normal(size=m)
+    send("started")
     began = time.perf_counter()
     y = np.asarray(NONNEGATIVE[name](a, b))
-    return time.perf_counter() - began, np.sum((a @ y - b) ** 2) / 2
+    send((time.perf_counter() - began, np.sum((a @ y - b) ** 2) / 2))
 
 
 def run_nonnegative():
     table = Table("nonnegative", "solver", "seconds", "loss")
+    limit = None
     for name in NONNEGATIVE:
-        seconds, loss = in_own_process(time_nonnegative, name)
-        table.add(name, f"{seconds:.1f}", f"{loss:.10g}")
+        with Worker(time_nonnegative, name) as worker:
+            worker.receive()
+            if outcome := worker.receive(limit):
+                table.add(name, f"{outcome[0]:.1f}", f"{outcome[1]:.10g}")
+                limit = limit or 2.5 * outcome[0]
+            else:
+                table.add(name, f"over {limit:.0f}", "")
+
+
+def time_small_fit(path):
+    """Compiled, from each start. SciPy gets the compiled residual and Jacobian."""
+    residuals, starts, data, *_ = nist.load(path)
+    data = jax.device_put(data)
+    settings = {"args": data, "max_steps": 2000, "throw": False}
+    ours = jax.jit(
+        lambda y: optx.least_squares(residuals, cx.HFNGD(), y, **settings).value
+    )
+    value, jacobian = jax.jit(residuals), jax.jit(jax.jacfwd(residuals))
+
+    def theirs(method, y):
+        return scipy.optimize.least_squares(
+            lambda y: np.array(value(y, data)),
+            y,
+            lambda y: np.array(jacobian(y, data)),
+            method=method,
+        ).x
+
+    calls = ours, functools.partial(theirs, "trf"), functools.partial(theirs, "lm")
+    return [[seconds_of(functools.partial(f, y), 5)[1] for f in calls] for y in starts]
+
+
+def run_nist():
+    jax.config.update("jax_enable_x64", True)
+    table = Table("small-fits", "problem", "start", "HFNGD, ms", "`trf`", "`lm`")
+    for path in sorted(Path(os.environ["CURVAX_REFERENCE_DATA"], "nist").glob("*.dat")):
+        for start, times in enumerate(time_small_fit(path), 1):
+            table.add(path.stem, start, *(f"{1e3 * x:.2f}" for x in times))
 
 
 if __name__ == "__main__":
+    parts = {"peaks": lambda: run_peaks(chosen.sample)}
+    parts |= {"nonnegative": run_nonnegative, "nist": run_nist}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["peaks", "nonnegative"])
+    parser.add_argument("parts", nargs="*", choices=parts)
     parser.add_argument("--sample", type=int, default=500)
     chosen = parser.parse_args()
-    if chosen.part != "nonnegative":
-        run_peaks(chosen.sample)
-    if chosen.part != "peaks":
-        run_nonnegative()
+    for part in chosen.parts or parts:
+        parts[part]()

@@ -5,6 +5,7 @@
 """
 
 import argparse
+import functools
 from statistics import median
 
 import equinox as eqx
@@ -16,7 +17,7 @@ import scipy.linalg  # noqa: F401  JAX would import it during the first timed ca
 from jax.flatten_util import ravel_pytree
 
 import curvax as cx
-from examples import kovasznay
+from examples import kovasznay, networks
 
 from .measuring import Clock, Worker
 from .tables import Table, spread
@@ -24,11 +25,11 @@ from .tables import Table, spread
 jax.config.update("jax_enable_x64", True)
 
 TOLERANCE = 1e-8
-PATIENCE = 3  # A peer is stopped at this multiple of the best time.
+PEERS = ["eigsh", "lobpcg", "matfree", "CoLA"]
 
 
-def gauss_newton(width):
-    problem = kovasznay.problem(jax.random.key(0), width=width)
+def gauss_newton(width, derivatives=networks.forward_laplacian):
+    problem = kovasznay.problem(jax.random.key(0), width, derivatives)
     return cx.GaussNewtonLinearOperator(problem.residuals, problem.params, problem.args)
 
 
@@ -46,6 +47,11 @@ def stencil(side):
 # Each with its default size, and the fewest steps beyond k worth trying unrestarted.
 PROBLEMS = {
     "kovasznay": (gauss_newton, 50, lambda k: 16 if k <= 50 else 4),
+    "nested": (
+        functools.partial(gauss_newton, derivatives=networks.nested_laplacian),
+        50,
+        lambda k: 16 if k <= 50 else 4,
+    ),
     "stencil": (stencil, 256, lambda k: 512),
 }
 
@@ -197,7 +203,7 @@ def first_right(limit, ours, ladder, *job):
     return np.inf, np.inf
 
 
-def speed(problem, size, k, seed):
+def speed(problem, size, k, seed, peers, patience):
     """Our seconds and each peer's, with compilation and without."""
     job = problem, size, k, seed
     whole, compiled, sound, ours = attempt(None, curvax_lanczos, *job, None, {})
@@ -207,8 +213,9 @@ def speed(problem, size, k, seed):
         exact = np.sort(np.add.outer(line, line), axis=None)[::-1][:k]
         assert np.abs(ours - exact).max() <= TOLERANCE * exact[0]
     yield whole, compiled
-    for peer, lists in ladders(problem, k).items():
-        yield min(first_right(PATIENCE * whole, ours, x, peer, *job) for x in lists)
+    named = dict(zip(PEERS, ladders(problem, k).items(), strict=True))
+    for peer, lists in map(named.get, peers):
+        yield min(first_right(patience * whole, ours, x, peer, *job) for x in lists)
 
 
 def cell(runs):
@@ -242,6 +249,10 @@ def main():
     )
     parser.add_argument("-k", nargs="+", type=int, default=[10, 50, 250])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "--patience", type=float, default=3, help="a peer stops at this times our time"
+    )
     options = parser.parse_args()
     sizes = {name: options.size or PROBLEMS[name][1] for name in options.problems}
     cases = [(*problem, k) for problem in sizes.items() for k in options.k]
@@ -249,10 +260,13 @@ def main():
         for case in cases:
             memory(*case)
         return
-    peers = "`eigsh`", "`lobpcg_standard`", "matfree", "CoLA"
+    peers = options.peers
     table = Table("eigensolvers", "operator", "size", "k", "curvax", *peers)
     for case in cases:
-        seeds = [[*speed(*case, seed)] for seed in range(options.seeds)]
+        seeds = [
+            [*speed(*case, seed, peers, options.patience)]
+            for seed in range(options.seeds)
+        ]
         table.add(*case, *map(cell, zip(*seeds, strict=True)))
 
 

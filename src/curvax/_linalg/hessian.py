@@ -1,6 +1,7 @@
 """The linear solver for differentiating a minimum."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,12 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from .._checks import check_real_operator, check_shapes, check_tolerances
 from .._chunks import Chunk, over_chunks
+from .._operators.base import AbstractDampedOperator
 from .._trees import binary_scale, detached, flat_mv, ravel, unravel
-from .._workarounds import dot, eigh, qr
+from .._workarounds import compiled_once, dot, eigh, qr
 from .minres import Outcome, Residual, Scalar, minimum_residual
 from .pcg import AbstractCGSolver, Product, Vector
 from .symmetry import allowed_asymmetry, seems_symmetric
@@ -46,7 +48,8 @@ class HessianSolver(AbstractCGSolver[_State]):
 
     It is made for `optimistix.ImplicitAdjoint(linear_solver=HessianSolver())`, and
     asks for no tag. Up to 256 unknowns it forms the matrix. Above, it holds O(n)
-    numbers: measuring the unknowns' units costs 64 products, and MINRES one a step.
+    numbers: MINRES costs one product a step, and measuring the unknowns' units 64. A
+    damped Gauss-Newton operator is first tried without that.
 
     The answer is the pseudoinverse's: the shortest x of least ‖b − Ax‖. Where the
     units are too far apart for that to be computed, lengths are measured with the
@@ -91,7 +94,8 @@ class HessianSolver(AbstractCGSolver[_State]):
         if b.size <= _MAX_DENSE:
             answer = _by_eigenvalues(mv, b, rtol)
         else:
-            answer = _by_minres(mv, b, rtol, self._step_cap(b.size))
+            once, cap = functools.partial(compiled_once, mv), self._step_cap(b.size)
+            answer = _by_minres(once, b, rtol, cap, _is_definite(state.operator))
         x, steps, converged, stalled = answer.outcome
         # A zero cotangent must pass through whatever the operator holds.
         idle = jnp.all(b == 0)
@@ -170,8 +174,29 @@ def _by_eigenvalues(mv: Product, b: Vector, rtol: float) -> _Answer:
     return _Answer(outcome, skew <= allowed_asymmetry(largest, eps), comparable)
 
 
-def _by_minres(mv: Product, b: Vector, rtol: float, max_steps: int) -> _Answer:
-    """MINRES finds the shortest solution in its units, so the user's come first."""
+def _is_definite(operator: lx.AbstractLinearOperator) -> Bool[Array, ""]:
+    """Whether its damping shows that it has no null space."""
+    if isinstance(operator, AbstractDampedOperator):
+        return (operator.damping > 0) & lx.is_positive_semidefinite(operator)
+    return jnp.array(False)
+
+
+class _Attempt(NamedTuple):
+    outcome: Outcome
+    scale: Vector
+    spread: Scalar
+    count: Int[Array, ""]
+    was_scaled: Bool[Array, ""]
+
+
+def _by_minres(
+    mv: Product, b: Vector, rtol: float, max_steps: int, definite: Bool[Array, ""]
+) -> _Answer:
+    """MINRES finds the shortest solution in its units, so the user's come first.
+
+    They also keep the clusters in the spectrum of a `definite` operator.
+    """
+    widest = float(jnp.finfo(b.dtype).eps) ** (-1 / 6)
 
     def scaled(scale: Vector) -> Product:
         return lambda v: scale * mv(scale * v)
@@ -179,13 +204,13 @@ def _by_minres(mv: Product, b: Vector, rtol: float, max_steps: int) -> _Answer:
     def row_norms(scale: Vector, sweep: Array) -> Vector:
         key = jax.random.fold_in(jax.random.key(0), sweep)
         signs = jax.random.rademacher(key, (_PRODUCTS_AT_ONCE, b.size), b.dtype)
-        return jnp.mean(jnp.abs(jax.vmap(scaled(scale))(signs)), axis=0)
+        return jnp.mean(jnp.abs(jax.lax.map(scaled(scale), signs)), axis=0)
 
-    scale, spread = _equilibrate(row_norms, jnp.ones_like(b))
-    comparable = spread <= float(jnp.finfo(b.dtype).eps) ** (-1 / 6)
-
-    def attempt(carry: tuple[Array, Outcome]) -> tuple[Array, Outcome]:
-        unscaled, before = carry[0] == 0, carry[1]
+    def attempt(last: _Attempt) -> _Attempt:
+        first = last.count == 0
+        sweeps = jnp.where(first != definite, _SWEEPS, 0)
+        scale, spread = _equilibrate(row_norms, last.scale, sweeps)
+        unscaled = first & (spread <= widest)
         units = jnp.where(unscaled, jnp.min(scale), scale)
         size = binary_scale(units * b)
         outcome = minimum_residual(
@@ -194,20 +219,24 @@ def _by_minres(mv: Product, b: Vector, rtol: float, max_steps: int) -> _Answer:
             rtol / jnp.where(unscaled, spread, 1),  # Then it holds in either units.
             jnp.where(unscaled, min(max_steps, _UNSCALED_STEPS), max_steps),
         )
-        x, steps = units * (size * outcome.x), before.steps + outcome.steps
-        return carry[0] + 1, outcome._replace(x=x, steps=steps)
+        x, steps = units * (size * outcome.x), last.outcome.steps + outcome.steps
+        outcome = outcome._replace(x=x, steps=steps)
+        return _Attempt(outcome, scale, spread, last.count + 1, ~unscaled)
 
-    no = jnp.array(False)
-    _, outcome = jax.lax.while_loop(
-        lambda carry: (carry[0] < 2) & ~carry[1].converged,
+    none, no, ones = jnp.int32(0), jnp.array(False), jnp.ones_like(b)
+    end = jax.lax.while_loop(
+        lambda last: ~last.was_scaled & ~last.outcome.converged,
         attempt,
-        ((~comparable).astype(jnp.int32), Outcome(0 * b, jnp.int32(0), no, no)),
+        _Attempt(Outcome(0 * b, none, no, no), ones, ones[0], none, no),
     )
-    return _Answer(outcome, seems_symmetric(scaled(scale), b), comparable)
+    comparable = (end.spread <= widest) & ~definite
+    return _Answer(end.outcome, seems_symmetric(scaled(end.scale), b), comparable)
 
 
 def _equilibrate(
-    row_norms: Callable[[Vector, Int[Array, ""]], Vector], start: Vector
+    row_norms: Callable[[Vector, Int[Array, ""]], Vector],
+    start: Vector,
+    sweeps: ArrayLike = _SWEEPS,
 ) -> tuple[Vector, Scalar]:
     """A D that gives the rows of DAD norms near one, by Ruiz's method, and max/min."""
 
@@ -215,7 +244,7 @@ def _equilibrate(
         rows = row_norms(carry[0], number)
         return carry[0] * jnp.where(rows > 0, rows, 1) ** -0.5, rows > 0
 
-    scale, used = jax.lax.fori_loop(0, _SWEEPS, sweep, (start, start > 0))
+    scale, used = jax.lax.fori_loop(0, sweeps, sweep, (start, start > 0))
     # A row of zeros has no unit, so it takes another's.
     scale = jnp.where(used, scale, scale[jnp.argmax(used)])
     return scale, jnp.max(scale) / jnp.min(scale)

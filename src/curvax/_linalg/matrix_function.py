@@ -84,7 +84,7 @@ class _Settings(NamedTuple):
 class MatrixFunctionLinearOperator(AbstractSymmetricOperator):
     """f(A) for a symmetric A, by the Lanczos method. It is tagged symmetric.
 
-    A product runs until a quarter more steps change it by less than `rtol` of its norm,
+    A product runs until more steps change it by far less than `rtol` of its norm,
     and raises an error if it cannot. It keeps Lanczos vectors in no more memory than A
     holds, and past those it runs twice, so a cheap A needs O(n) numbers.
 

@@ -27,7 +27,7 @@ def if_symmetric[T](found: T, skew: Bool[Array, ""]) -> T:
 def seems_symmetric(mv: Product, like: Vector) -> Bool[Array, ""]:
     """Whether uᵀAv = vᵀAu for two random vectors."""
     probes = jax.random.normal(jax.random.key(0), (2, like.size), like.dtype)
-    images = jax.vmap(mv)(probes)
+    images = jax.lax.map(mv, probes)
     skew = dot(probes[0], images[1]) - dot(probes[1], images[0])
     eps = float(jnp.finfo(like.dtype).eps)
     return jnp.abs(skew) <= allowed_asymmetry(norm(images.ravel()), eps)

@@ -15,13 +15,15 @@ from .._rows.dealing import Rounds, place_in_group
 from .._rows.plan import USUAL_RANK, Plan
 from .._rows.rows import row_functions
 from .._trees import Structure, dtype_of, flat_mv, unravel
-from .._workarounds import dot
+from .._workarounds import chunk_entries, dot
 
 # Measured on a CPU against a unit of a pass's work: a multiply-add in a large matrix
 # product, and the writing and reading of an entry of a row.
 _MATRIX_COST, _ENTRY_COST = 0.25, 8
 # Fewer vectors than this do not repay the time that J's rows take to compile.
 _FEW_VECTORS = 8
+# The rows, and the most numbers, in a block for a matrix product.
+_TALL, _TALL_ENTRIES = 512, 2**24
 
 
 class RowBlock(NamedTuple):
@@ -44,8 +46,12 @@ def over_rows[Carry](
     plan: Plan,
     unknowns: Structure,
     metric: lx.AbstractLinearOperator | None = None,
+    tall: bool = False,
 ) -> Carry:
-    """Fold `fn` over blocks that hold each row of J once."""
+    """Fold `fn` over blocks that hold each row of J once.
+
+    A block fits the cache, unless it is to be `tall` enough for a matrix product.
+    """
     residuals, buckets, m = plan.program.input_structure(), plan.points, plan.residuals
     # A loop of several groups holds a row for every bucket.
     if not all(loop.is_one_group(buckets) for loop in plan.loops()):
@@ -53,6 +59,18 @@ def over_rows[Carry](
     rounds, row_function = Rounds(plan, buckets), row_functions(plan, buckets)
     place = place_in_group(plan.point_of[:-1])
     pass_of = rounds.round_of[:-1] * plan.largest_point + place
+
+    height = few = chunk_size(plan, buckets)
+    if tall:
+        height = max(few, min(_TALL, chunk_entries(_TALL_ENTRIES) // plan.unknowns))
+
+    def formed(row: Callable[[Array], Array], block: Chunk) -> Float[Array, "b n"]:
+        def write(rows: Array, chunk: Chunk) -> Array:
+            part = jax.vmap(row)(chunk.of(block.indices)).astype(rows.dtype)
+            return chunk.into(rows, jnp.where(chunk.of(block.new)[:, None], part, 0))
+
+        rows = jnp.zeros((len(block.new), plan.unknowns), dtype_of(unknowns))
+        return over_chunks(write, rows, len(rows), few)
 
     def one_pass(index: Array, carry: Carry) -> Carry:
         # With one residual of one point in each bucket, the rows are those of J.
@@ -64,13 +82,11 @@ def over_rows[Carry](
         sides = [row_function(unravel(residuals, x), rounds.fixed) for x in sides]
 
         def visit(carry: Carry, chunk: Chunk) -> Carry:
-            rows = [jax.vmap(row)(chunk.indices) for row in sides]
-            rows = [jnp.where(chunk.new[:, None], x, 0) for x in rows]
-            rows = [x.astype(dtype_of(unknowns)) for x in rows]
+            rows = [formed(row, chunk) for row in sides]
             numbers = jnp.where(chunk.new, chunk.of(seated), m)
             return fn(carry, RowBlock(rows[0], rows[-1], numbers))
 
-        return over_chunks(visit, carry, buckets, chunk_size(plan, buckets))
+        return over_chunks(visit, carry, buckets, height)
 
     return jax.lax.fori_loop(0, rounds.count * plan.largest_point, one_pass, carry)
 
@@ -118,4 +134,4 @@ def products_by_rows(
     def add(total: Array, block: RowBlock) -> Array:
         return total + dot(dot(block.weighted, columns).T, block.rows)
 
-    return over_rows(add, jnp.zeros_like(vectors), plan, unknowns, metric)
+    return over_rows(add, jnp.zeros_like(vectors), plan, unknowns, metric, tall=True)

@@ -87,8 +87,8 @@ class TangentKernelLinearOperator(AbstractDampedOperator):
                 return block.put(images, dot(block.rows, pulled.T))
 
             zeros = jnp.zeros((len(rows), plan.unknowns), dtype_of(unknowns))
-            pulled = over_rows(pull, zeros, plan, unknowns)
-            images = over_rows(push, jnp.zeros_like(rows.T), plan, unknowns)
+            pulled = over_rows(pull, zeros, plan, unknowns, tall=True)
+            images = over_rows(push, jnp.zeros_like(rows.T), plan, unknowns, tall=True)
             return images.T + self.damping * rows
 
         gain = gain_of_rows(plan, count, sides=2)

@@ -135,7 +135,9 @@ def estimate_logdet(
     identity = Eigenpairs(near.values[:0], near.rows[:0], jnp.ones_like(near.rest))
     probes = dataclasses.replace(probes, near=identity)
     rest = _damped(_log, 0.0, Whitened(operator, damping, near), probes)
-    return dataclasses.replace(rest, value=rest.value + near.logdet())
+    return dataclasses.replace(
+        rest, value=rest.value + jax.jit(Eigenpairs.logdet)(near)
+    )
 
 
 def estimate_effective_dimension(

@@ -14,25 +14,26 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._operators.functions import Elementwise
 from ..._trees import binary_scale, norm, reciprocal
-from ..._workarounds import dot
+from ..._workarounds import dot, eigh
 from .quadrature import rounding_of
 from .recurrence import Product, project
-from .ritz import leading_eigh
 
 Scalar = Float[Array, ""]
 Vector = Float[Array, " n"]
 Count = Int[Array, ""]
 Flag = Bool[Array, ""]
 
-# The answer is first formed after so many steps, and then after each quarter more.
+# The answer is first formed after so many steps, and then after each eighth more.
 _FIRST_TEST = 8
+# An error that falls only as 1/steps² is this many times the change between two tests.
+_SAFETY = 4
 # The least of the few sizes, each twice the last, at which T's `eigh` is compiled.
 _LEAST_SIZE = 128
 
 
 class Action(NamedTuple):
     value: Vector
-    truncation: Scalar  # How far the last quarter of the steps moved the value.
+    truncation: Scalar  # From how far the last eighth of the steps moved the value.
     rounding: Scalar  # How far rounding in A's eigenvalues could.
     asymmetry: Scalar  # The largest |uᵀAv − vᵀAu| in the kept vectors, over ‖T‖.
     steps: Count
@@ -95,34 +96,37 @@ def _coefficients(
 
     It is unseen if it is flat on the Ritz values, but not as far as they may yet move.
     """
-    most = len(run.diagonal)
+    most, last = len(run.diagonal), run.steps - 1
+    index = jnp.arange(most, dtype=last.dtype)
+    # The unused rows are not coupled, and have an eigenvalue amid the others.
+    diagonal = jnp.where(index <= last, run.diagonal, run.diagonal[0])
+    couplings = jnp.where(index < last, run.couplings, 0)
 
-    def eigenpairs(size: int) -> tuple[Array, Array, Array]:
-        lower = jnp.diag(run.diagonal[:size]) + jnp.diag(run.couplings[: size - 1], -1)
-        nodes, rows = leading_eigh(lower, run.steps)
-        nodes = jnp.where(jnp.arange(size, dtype="int32") < run.steps, nodes, nodes[0])
-        values, moved = f(nodes), f(nodes + rounding_of(nodes, eps))
-        own = dot(values * rows[:, 0], rows)
-        last, flat = run.steps - 1, rtol * jnp.max(jnp.abs(values))
-        reach = 4 * run.couplings[last] * jnp.abs(rows[:, last])
-        beyond = f(jnp.stack([nodes[0] + reach[0], nodes[last] - reach[last]]))
-        unseen = (jnp.ptp(values) <= flat) & jnp.any(
-            jnp.abs(beyond - values[0]) > 2 * flat
-        )
-        return (
-            jnp.pad(own, (0, most - size)),
-            norm((moved - values) * rows[:, 0]),
-            unseen,
-        )
+    def at_size(size: int) -> Float[Array, "4 most"]:
+        beside = jnp.diag(couplings[: size - 1], 1)
+        nodes, vectors = eigh(jnp.diag(diagonal[:size]) + beside + beside.T)
+        own = dot(vectors, jnp.where(vectors[0] == 0, 0, f(nodes) * vectors[0]))
+        found = jnp.stack([own, nodes, vectors[0], vectors[last]])
+        return jnp.pad(found, ((0, 0), (0, most - size)))
 
     doublings = (_LEAST_SIZE << i for i in range(most.bit_length()))
     sizes = sorted({min(size, most) for size in doublings})
-    index = jnp.searchsorted(jnp.asarray(sizes, "int32"), run.steps)
-    return jax.lax.switch(index, [functools.partial(eigenpairs, x) for x in sizes])
+    chosen = jnp.sum(jnp.asarray(sizes, last.dtype) <= last)
+    branches = [functools.partial(at_size, size) for size in sizes]
+    coefficients, nodes, first, final = jax.lax.switch(chosen, branches)
+
+    nodes = jnp.where(first == 0, nodes[0], nodes)
+    values, ends = f(nodes), jnp.stack([0, jnp.argmax(nodes)])
+    rounding = norm((f(nodes + rounding_of(nodes, eps)) - values) * first)
+    reach = 4 * run.couplings[last] * jnp.abs(final[ends])
+    beyond = f(nodes[ends] + reach.at[0].multiply(-1))
+    flat = rtol * jnp.max(jnp.abs(values))
+    unseen = (jnp.ptp(values) <= flat) & jnp.any(jnp.abs(beyond - values[0]) > 2 * flat)
+    return coefficients, rounding, unseen
 
 
 def _next_test(steps: Count) -> Count:
-    return steps + jnp.maximum(steps // 4, 4)
+    return steps + jnp.maximum(steps // 8, 4)
 
 
 def act(
@@ -149,7 +153,9 @@ def act(
     def tested(now: _Round) -> _Round:
         run = now.run
         coefficients, rounding, unseen = _coefficients(f, run, rtol, eps)
-        change = jnp.where(run.exhausted, 0, norm(coefficients - now.coefficients))
+        change = jnp.where(
+            run.exhausted, 0, _SAFETY * norm(coefficients - now.coefficients)
+        )
         settled = change <= rtol * norm(coefficients) + rounding
         converged = run.exhausted | (settled & ~unseen)
         ends = converged | (run.steps == most) | ~jnp.all(jnp.isfinite(coefficients))
