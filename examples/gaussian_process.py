@@ -9,7 +9,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-import optax
 
 import curvax as cx
 
@@ -54,8 +53,8 @@ def negative_log_likelihood(logs, data, key):
 
 
 def fit(data, steps, key):
-    optimiser, logs = optax.rprop(0.3), jnp.log(jnp.array([0.2, 0.5, 0.3]))
-    state = optimiser.init(logs)
+    """Steps along the signs of the gradient, which halve whenever a sign changes."""
+    logs, move = jnp.log(jnp.array([0.2, 0.5, 0.3])), jnp.full(3, 0.4)
     value_and_grad = eqx.filter_jit(jax.value_and_grad(negative_log_likelihood))
     for step_key in jax.random.split(key, steps):
         loss, gradient = value_and_grad(logs, data, step_key)
@@ -64,15 +63,15 @@ def fit(data, steps, key):
                 loss, *jnp.exp(logs)
             )
         )
-        updates, state = optimiser.update(gradient, state)
-        logs += updates
+        move = jnp.where(move * gradient < 0, -move / 2, move)
+        logs -= move
     return jnp.exp(logs)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--points", type=int, default=20_000)
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=12)
     chosen = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     keys = jax.random.split(jax.random.key(0))

@@ -11,6 +11,9 @@ import numpy as np
 
 import curvax as cx
 
+JUMPS = [0.83, 1.72, 2.91, 3.64, 4.58, 5.47, 6.69, 7.55, 8.38, 9.26]
+HEIGHTS = [0.05, 0.31, 0.92, 1.38, 1.12, 0.74, 0.47, 0.28, 0.15, 0.07, 0.02]
+
 
 def midpoints(lower, upper, count):
     return lower + (np.arange(count) + 0.5) * (upper - lower) / count
@@ -23,10 +26,8 @@ def square(count):
 
 
 def ten_jumps():
-    jumps = [0.83, 1.72, 2.91, 3.64, 4.58, 5.47, 6.69, 7.55, 8.38, 9.26]
-    heights = [0.05, 0.31, 0.92, 1.38, 1.12, 0.74, 0.47, 0.28, 0.15, 0.07, 0.02]
     x = midpoints(0, 10, 1000)
-    values = np.take(heights, np.searchsorted(jumps, x))
+    values = np.take(HEIGHTS, np.searchsorted(JUMPS, x))
     return cx.ShallowReLU.uniform(0, 10, 30), cx.Samples(x, values)
 
 

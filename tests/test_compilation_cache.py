@@ -18,7 +18,8 @@ jax.monitoring.register_event_duration_secs_listener(
 problem = lambda y, _: y**3 - 8, cx.HFNGD(), jnp.ones(2)
 optx.least_squares(*problem, throw=False)
 cx.train(*problem, options={"upper": 9}, progress=False)
-print(*(hit for name, hit in compiled if name in ("jit(least_squares)", "jit(advance)")))
+steps = "jit(least_squares)", "jit(advance)"
+print(*(hit for name, hit in compiled if name in steps))
 """
 
 

@@ -1,6 +1,5 @@
 """The covariance of a least-squares fit, and its standard errors."""
 
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -8,19 +7,17 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from .._bounds import box_of, checked_order
-from .._checks import check_count, checked_damping, error_if, finite_residual
-from .._complex import is_complex, join, split
+from .._checks import check_count, error_if, finite_residual
+from .._complex import join, split
 from .._devices import default_memory
 from .._operators.base import AbstractSymmetricOperator, map_in_chunks
 from .._operators.jacobian import flat_products, linearise, rough_columns
 from .._operators.losses import AbstractRobustLoss, check_loss
 from .._trees import (
     Structure,
-    binary_scale,
     column_norms,
     detached,
     precision,
@@ -31,6 +28,7 @@ from .._trees import (
     unravel,
 )
 from .._workarounds import dot
+from .noise import flat_weights, metric_and_deviation
 from .pcg import PCG
 from .qr import damped_pseudoinverse, dense_entries, rank_revealing_qr
 
@@ -43,7 +41,6 @@ _MAX_DENSE_WORK = 2 * 10**11
 # Rounding moves a null vector's entries by this many eps, times their sensitivity.
 _ROUNDING = 32
 _COLUMN_PROBES, _NULL_PROBES = 16, 4
-_NORMAL_QUANTILES = 4096
 
 
 class _Information(eqx.Module):
@@ -184,7 +181,7 @@ def covariance(
 
     free = jnp.ones(len(flat), bool) if box is None else box.lower != box.upper
     outputs = eqx.filter_eval_shape(residual, y)
-    factors = _flat_weights(weights, outputs).astype(flat.dtype)
+    factors = flat_weights(weights, outputs).astype(flat.dtype)
 
     def weighted(y: PyTree[Array]) -> tuple[Residuals, None]:
         r = ravel(split(residual(y), "fn(y, args)")).astype(flat.dtype)
@@ -192,9 +189,7 @@ def covariance(
 
     linear = linearise(weighted, y)
     r, jacobian = finite_residual((linear.value, linear.jacobian()), linear.value)
-    metric, deviation = _metric_and_deviation(
-        r, factors > 0, jnp.sum(free), loss, noise
-    )
+    metric, deviation = metric_and_deviation(r, factors > 0, jnp.sum(free), loss, noise)
     information = _Information(jacobian, root(metric), free.astype(flat.dtype))
 
     m, n = len(r), len(flat)
@@ -233,65 +228,6 @@ def standard_errors(
     operator = covariance(fn, y, args, options, **kwargs)
     errors = operator.errors(probes, jax.random.key(0) if key is None else key)
     return join(unravel(operator.in_structure(), errors))
-
-
-def _flat_weights(weights: PyTree[ArrayLike] | None, outputs: Structure) -> Residuals:
-    def spread(weight: ArrayLike, output: jax.ShapeDtypeStruct) -> list[Array]:
-        full = jnp.broadcast_to(jnp.asarray(weight, float), output.shape)
-        return [full, full] if is_complex(output) else [full]
-
-    outputs = structure_of(outputs)
-    try:
-        given = jax.tree.broadcast(1 if weights is None else weights, outputs)
-        flat = ravel(jax.tree.map(spread, given, outputs))
-    except ValueError as error:
-        raise ValueError(
-            f"`weights` is {eqx.tree_pformat(weights)}, and the residual is "
-            f"{eqx.tree_pformat(outputs)}. Pass a number, or that pytree and shape."
-        ) from error
-    bad = weights is not None and ~jnp.all((flat >= 0) & (flat < jnp.inf))
-    return error_if(flat, bad, "A weight is negative or not finite. Pass numbers ≥ 0.")
-
-
-def _metric_and_deviation(
-    r: Residuals,
-    counted: Bool[Array, " m"],
-    unknowns: Array,
-    loss: AbstractRobustLoss | None,
-    noise: ArrayLike | None,
-) -> tuple[Residuals, Scalar]:
-    """W and s, so that the covariance is s²(JᵀWJ)⁻¹."""
-
-    def derivatives(r: Array) -> tuple[Array, Array]:
-        """ψ and ψ′."""
-        ones = jnp.ones_like(r)
-        return (r, ones) if loss is None else jax.jvp(jax.grad(loss), (r,), (ones,))
-
-    (psi, slope), m = derivatives(r), jnp.sum(counted, dtype=r.dtype)
-    metric, share = jnp.maximum(slope, 0), unknowns.astype(r.dtype) / m
-    if noise is not None:
-        # The noise's own law stands in for the residuals, and no unknown is fit to it.
-        noise = checked_damping(noise, r.dtype, "noise")
-        psi, slope = derivatives(noise * jnp.asarray(_normal_sample(), r.dtype))
-        counted, share = jnp.ones(len(psi), bool), 0
-
-    def mean(x: Array) -> Scalar:
-        return jnp.mean(x, where=counted)
-
-    # Huber's correction for a small sample. In least squares every slope is one.
-    factor = 1 + share * mean((slope / mean(slope) - 1) ** 2)
-    factor *= mean(jnp.maximum(slope, 0)) / mean(slope) ** 2 / (1 - share)
-    sound = (share < 1) & (mean(slope) > 0)
-    unit = binary_scale(psi)
-    deviation = unit * root(jnp.where(sound, factor, 1) * mean((psi / unit) ** 2))
-    return metric, jnp.where(sound, deviation, jnp.inf)
-
-
-def _normal_sample() -> Float[np.ndarray, " count"]:
-    """Evenly spaced quantiles, scaled to a mean square of exactly one."""
-    levels = (np.arange(_NORMAL_QUANTILES) + 0.5) / _NORMAL_QUANTILES
-    sample = np.array([*map(statistics.NormalDist().inv_cdf, levels)])
-    return sample / np.sqrt(np.mean(sample**2))
 
 
 def _by_qr(

@@ -185,7 +185,7 @@ class _Attempt(NamedTuple):
     outcome: Outcome
     scale: Vector
     spread: Scalar
-    count: Int[Array, ""]
+    number: Int[Array, ""]
     was_scaled: Bool[Array, ""]
 
 
@@ -207,7 +207,7 @@ def _by_minres(
         return jnp.mean(jnp.abs(jax.lax.map(scaled(scale), signs)), axis=0)
 
     def attempt(last: _Attempt) -> _Attempt:
-        first = last.count == 0
+        first = last.number == 0
         sweeps = jnp.where(first != definite, _SWEEPS, 0)
         scale, spread = _equilibrate(row_norms, last.scale, sweeps)
         unscaled = first & (spread <= widest)
@@ -221,7 +221,7 @@ def _by_minres(
         )
         x, steps = units * (size * outcome.x), last.outcome.steps + outcome.steps
         outcome = outcome._replace(x=x, steps=steps)
-        return _Attempt(outcome, scale, spread, last.count + 1, ~unscaled)
+        return _Attempt(outcome, scale, spread, last.number + 1, ~unscaled)
 
     none, no, ones = jnp.int32(0), jnp.array(False), jnp.ones_like(b)
     end = jax.lax.while_loop(

@@ -5,9 +5,9 @@ from jaxtyping import Array, Float, PyTree
 
 from .._checks import check_shapes
 from .._operators.base import AbstractSymmetricOperator
+from .._operators.damped_gram import Eigenpairs
 from .._operators.products import Block, Rows, batch_size, products
 from .._operators.woodbury import (
-    Eigenpairs,
     WoodburyInverseLinearOperator,
     WoodburyLinearOperator,
 )

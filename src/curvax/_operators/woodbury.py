@@ -17,39 +17,17 @@ from .._workarounds import (
     ByColumns,
     cho_solve,
     dot,
-    qr,
-    singular_rows,
     solve_lower,
-    solve_upper,
 )
 from .base import AbstractDampedOperator, AbstractSymmetricOperator, conformed
-from .functions import small_function
+from .damped_gram import Eigenpairs, eigenpairs, logdet, root_factor
 from .kernel import Kernel, Rows, refined_kernel, squared_kernel
 from .low_rank import (
     AbstractLowRankOperator,
     GramLinearOperator,
     TruncatedEigenLinearOperator,
 )
-
-
-class Eigenpairs(NamedTuple):
-    """A matrix with `values` along orthonormal or zero `rows`, and `rest` else."""
-
-    values: Float[Array, " k"]
-    rows: Float[Array, "k n"]
-    rest: Float[Array, ""]
-
-    def power(self, power: float, v: Float[Array, "*k n"]) -> Float[Array, "*k n"]:
-        """That power of the matrix, times a vector or each of some rows."""
-        excess = jnp.expand_dims(
-            self.values**power - self.rest**power, range(v.ndim - 1)
-        )
-        return self.rest**power * v + dot(excess * dot(v, self.rows.T), self.rows)
-
-    def logdet(self) -> Float[Array, ""]:
-        used = jnp.any(self.rows != 0, axis=1)
-        excess = jnp.sum(jnp.log(self.values / self.rest), where=used)
-        return self.rows.shape[1] * jnp.log(self.rest) + excess
+from .products import as_columns
 
 
 class WoodburyLinearOperator(AbstractDampedOperator):
@@ -144,15 +122,31 @@ class WoodburyLinearOperator(AbstractDampedOperator):
 
     def _eigenpairs(self) -> Eigenpairs:
         """They pass no derivative."""
-        return _eigenpairs_of(jax.lax.stop_gradient(self._positive()))
+        fixed = jax.lax.stop_gradient(self._positive())
+        if self.complement is not None:
+            return _with_complement(fixed)
+        return eigenpairs(fixed._scaled_factor(), fixed.damping)
 
     def logdet(self) -> Float[Array, ""]:
         """log det M, exactly, from a QR factorisation in 4k²n operations."""
-        return _logdet_of(self._positive())
+        checked = self._positive()
+        if self.complement is not None:
+            return _with_complement(checked).logdet()
+        return logdet(checked._scaled_factor(), checked.damping)
 
     def sqrt(self) -> "WoodburyLinearOperator":
         """The symmetric root M^½, in 4k²n operations. Its `inverse` is M^(−½)."""
-        return _root_of(self._positive())
+        checked = self._positive()
+        root = jnp.sqrt(checked.damping)
+        if self.complement is not None:
+            values, rows, rest = _with_complement(checked)
+            vectors = as_columns(self.in_structure(), rows)
+            pairs = TruncatedEigenLinearOperator(jnp.sqrt(values) - root, vectors)
+            return WoodburyLinearOperator(pairs, root, complement=jnp.sqrt(rest))
+        factor = root_factor(checked._scaled_factor(), checked.damping)
+        return WoodburyLinearOperator(
+            GramLinearOperator(factor, self.in_structure()), root
+        )
 
     def factor(self, *, refine: bool = True) -> Self:
         """The same, with all the work done that `inverse` shares between dampings.
@@ -311,56 +305,6 @@ def _with_complement(operator: WoodburyLinearOperator) -> Eigenpairs:
     assert isinstance(pairs, TruncatedEigenLinearOperator) and rest is not None
     values = pairs.eigenvalues.astype(rest.dtype) + operator.damping
     return Eigenpairs(values, pairs._rows(), rest)
-
-
-@jax.jit
-def _eigenpairs_of(operator: WoodburyLinearOperator) -> Eigenpairs:
-    if operator.complement is not None:
-        return _with_complement(operator)
-    singular, rows = singular_rows(operator._scaled_factor())
-    return Eigenpairs(singular**2 + operator.damping, rows, operator.damping)
-
-
-@jax.jit
-def _logdet_of(operator: WoodburyLinearOperator) -> Float[Array, ""]:
-    """det(YᵀY + μI) = μⁿ·det(YYᵀ/μ + I), whose root is that of R in [Yᵀ/√μ; I] = QR."""
-    if operator.complement is not None:
-        return _with_complement(operator).logdet()
-    factor = operator._scaled_factor() / jnp.sqrt(operator.damping)
-    tall = factor.T if len(factor) < operator.in_size() else factor
-    stacked = jnp.vstack([tall, jnp.eye(tall.shape[1], dtype=tall.dtype)])
-    return operator.in_size() * jnp.log(operator.damping) + 2 * _log_volume(stacked)
-
-
-@jax.custom_jvp
-def _log_volume(tall: Float[Array, "m k"]) -> Float[Array, ""]:
-    """log |det R| for A = QR. Its derivative is tr(A⁺·dA)."""
-    return jnp.sum(jnp.log(jnp.abs(jnp.diagonal(qr(tall)[1]))))
-
-
-@_log_volume.defjvp
-def _(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    q, r = qr(primals[0])
-    return _log_volume(*primals), jnp.sum(solve_upper(r, q.T).T * tangents[0])
-
-
-def _root_weight(damping: Array, values: Array) -> Array:
-    return (jnp.sqrt(jnp.maximum(values, 0) + damping) + jnp.sqrt(damping)) ** -0.5
-
-
-@jax.jit
-def _root_of(operator: WoodburyLinearOperator) -> WoodburyLinearOperator:
-    """(YᵀY + μI)^½ = Yᵀ(√(YYᵀ + μI) + √μ·I)⁻¹Y + √μ·I."""
-    root = jnp.sqrt(operator.damping)
-    if operator.complement is not None:
-        values, _, rest = _with_complement(operator)
-        excess = jnp.sqrt(values) - root
-        low_rank = eqx.tree_at(lambda x: x.eigenvalues, operator.low_rank, excess)
-        return WoodburyLinearOperator(low_rank, root, complement=jnp.sqrt(rest))
-    factor, weight = operator._scaled_factor(), eqx.Partial(_root_weight, root**2)
-    factor = dot(small_function(dot(factor, factor.T), weight), factor)
-    low_rank = GramLinearOperator(factor, operator.in_structure())
-    return WoodburyLinearOperator(low_rank, root)
 
 
 def _is_orthonormal(rows: Float[Array, "k n"]) -> Bool[Array, ""]:

@@ -14,8 +14,9 @@ import lineax as lx
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from ..._checks import check_count, check_fits, checked_damping, error_if, real_arrays
+from ..._operators.damped_gram import Eigenpairs
 from ..._operators.functions import Elementwise, checked_elementwise
-from ..._operators.woodbury import Eigenpairs, WoodburyLinearOperator
+from ..._operators.woodbury import WoodburyLinearOperator
 from ..._trees import detached, dtype_of, flat_mv, precision, unravel
 from ..._workarounds import dot
 from ..symmetry import allowed_asymmetry, if_symmetric, seems_symmetric

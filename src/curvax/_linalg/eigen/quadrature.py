@@ -11,8 +11,8 @@ import lineax as lx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from ..._devices import default_memory
+from ..._operators.damped_gram import Eigenpairs
 from ..._operators.products import batch_size, batching_mv, products
-from ..._operators.woodbury import Eigenpairs
 from ..._trees import column_norms, detached, dtype_of, flat_mv, precision
 from ..._workarounds import dot
 from .derivative import product_tangent
