@@ -98,9 +98,8 @@ class _Covariance(AbstractSymmetricOperator):
         """s times the scale of the unknowns, and those whose variance is infinite."""
         scale = self.inverse.information.scale
         unbounded = self.undetermined | (jnp.isinf(self.deviation) & (scale > 0))
-        return jnp.where(
-            unbounded, 0, jnp.nan_to_num(self.deviation, posinf=0) * scale
-        ), unbounded
+        deviation = jnp.where(jnp.isinf(self.deviation), 0, self.deviation)
+        return jnp.where(unbounded, 0, deviation * scale), unbounded
 
     def _mv(self, vector: PyTree[Array]) -> PyTree[Array]:
         v, (units, unbounded) = ravel(vector), self._units()

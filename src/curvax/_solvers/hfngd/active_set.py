@@ -19,8 +19,7 @@ _SHRINK, _SHORTEST = 4, 1e-3
 
 class Point(NamedTuple):
     change: Unknowns
-    image: Residuals  # J·change.
-    gain: Scalar  # ‖b‖² − ‖b + image‖², for a unit vector b.
+    gain: Scalar  # ‖b‖² − ‖b + J·change‖², for a unit vector b.
     value: Scalar  # The damped objective, less its value at zero.
 
 
@@ -54,7 +53,7 @@ def within_bounds(
     def at(change: Unknowns) -> Point:
         image, penalty = push(change), weights * change * unit
         gain = -dot(image * unit, (2 * b + image) * unit)
-        return Point(change, image, gain, dot(penalty, penalty) - gain)
+        return Point(change, gain, dot(penalty, penalty) - gain)
 
     def projected_search(start: Point, target: Unknowns) -> Point:
         way = target - start.change
@@ -93,7 +92,7 @@ def within_bounds(
         return _Face(point, target, pinned, solves, face.cg_steps + cg_steps)
 
     zero, none = jnp.zeros_like(size), jnp.int32(0)
-    origin = Point(jnp.zeros_like(first), jnp.zeros_like(b), zero, zero)
+    origin = Point(jnp.zeros_like(first), zero, zero)
     solves = jnp.where(jnp.any(room.excludes(first)), none, -1)
     start = _Face(origin, first, jnp.zeros(len(first), bool), solves, none)
     end = jax.lax.while_loop(lambda face: face.solves >= 0, next_face, start)
