@@ -162,7 +162,7 @@ def test_the_gaussian_process_has_the_dense_likelihood_and_gradient():
 
 
 @pytest.mark.parametrize("page", [*filter(code_of, PAGES)], ids=lambda page: page.name)
-@pytest.mark.slow(but="README|training|optax|lemma|eigensolvers|spectral")
+@pytest.mark.slow(but="README|training|optax|lemma|eigensolvers")
 def test_the_code_of_a_page_passes_its_own_assertions(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     assert "assert" in code_of(page)

@@ -537,11 +537,16 @@ def traced_without_leaks(function, *arguments):
 # Equinox's closure conversion keeps old tracers. lineax's derivative rules use it for
 # these, so there the checker sees the solve alone.
 UNCHECKED_DERIVATIVES = ["SketchedPCG", *MINIMISERS]
+# These take long to compile, and have quicker tests of their own.
+DEAR = (
+    "matrix function|truncated_svd|smallest|batch sum|.* root|standard_errors|multiply"
+    "|fisher|tangent kernel|function trace|nystrom approximation"
+)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("name", ENTRIES)
-@pytest.mark.slow(but="(?<!line)(?<!Iteration)(?<!skew inverse)-float32")
+@pytest.mark.slow(but=f"^(?!{DEAR}).*(?<!line)(?<!Iteration)(?<!skew inverse)-float32")
 def test_jit_vmap_jvp_and_grad(name, dtype):
     def transformed(x, direction, key):
         def ours(x):
@@ -582,7 +587,7 @@ def compilations():
 
 
 @pytest.mark.parametrize("name", ENTRIES)
-@pytest.mark.slow(but="^(?!SgGN|HFNGD dense)")
+@pytest.mark.slow(but=f"^(?!SgGN|HFNGD dense|{DEAR})")
 def test_a_plain_call_compiles_once_and_repeats_itself(name, compilations):
     ours, data, keys = ENTRIES[name].ours, list(jnp.asarray(DATA)), list(KEYS)
     first = ours(data[0], keys[0])

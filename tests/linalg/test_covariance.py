@@ -31,6 +31,7 @@ def by_formula(a, r):
 
 
 @paths
+@pytest.mark.slow(but="QR")
 @given(st.integers(0, 1000))
 def test_weights_missing_points_and_a_fixed_unknown(memory, seed):
     (a, b), rng = problem(seed), np.random.default_rng(seed)
@@ -60,7 +61,7 @@ def test_a_curve_has_scipys_errors(known):
 
 @paths
 @pytest.mark.parametrize("n", [5, 15])
-@pytest.mark.slow(but="^5-")
+@pytest.mark.slow(but="^5-QR")
 def test_what_the_data_do_not_determine_has_an_infinite_error(memory, n):
     a, b = problem(0, n=n)
     a[:, 0], a[:, 1] = 0, 3 * a[:, 2]
@@ -80,6 +81,7 @@ def test_the_noise_cannot_be_estimated_from_as_many_points_as_unknowns():
 
 
 @pytest.mark.parametrize("kind, spoilt", [(cx.HuberLoss, 0.1), (cx.CauchyLoss, 0)])
+@pytest.mark.slow(but="Huber")
 def test_robust_errors_match_the_scatter_of_many_fits(kind, spoilt):
     rng, loss = np.random.default_rng(0), kind(1.0)
     a = np.vander(np.linspace(-1, 1, 150), 3)
@@ -100,7 +102,7 @@ def test_robust_errors_match_the_scatter_of_many_fits(kind, spoilt):
 
 
 @paths
-@pytest.mark.slow(but="QR")
+@pytest.mark.slow
 def test_the_derivative_of_the_errors(memory):
     (a, b), way = problem(1), np.random.default_rng(0).normal(size=(30, 5))
 

@@ -68,6 +68,7 @@ def test_a_cheap_operator_takes_two_passes_and_no_basis(optimised):
     assert 200 < found.num_products < 500
 
 
+@pytest.mark.slow
 def test_the_derivative_where_the_vector_is_an_eigenvector():
     values, way = spectrum(2) / 50, np.random.default_rng(0).normal(size=(N, N))
     way, v = way + way.T, BASIS[:, 0]
@@ -146,6 +147,7 @@ def test_each_failure_of_a_function_is_named():
         cx.estimate_trace(symmetric(spectrum(0) - 1), jnp.log, key=KEY)
 
 
+@pytest.mark.slow
 @given(seeds)
 def test_the_trace_of_a_function(seed):
     values = spectrum(seed) - 3
@@ -172,6 +174,7 @@ def test_nystrom_refuses_what_is_not_positive_or_symmetric():
 
 
 @pytest.mark.parametrize("rank", [3, 9])
+@pytest.mark.slow(but="3")
 @given(seeds, st.sampled_from([1e-6, 1.0]))
 def test_woodburys_logdet_and_root(rank, seed, damping):
     rows, scale = np.split(
@@ -214,7 +217,7 @@ def test_a_preconditioner_steadies_the_other_estimates():
 
 @pytest.mark.parametrize("given_as", ["covariance", "precision"])
 @pytest.mark.parametrize("preconditioned", [False, True])
-@pytest.mark.slow(but="True-precision")
+@pytest.mark.slow
 def test_samples_have_the_right_covariance(given_as, preconditioned):
     values, settings = (
         DECAYING + 0.1,

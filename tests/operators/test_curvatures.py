@@ -72,7 +72,7 @@ OPERATORS = {
 
 
 @pytest.mark.parametrize("name", OPERATORS)
-@pytest.mark.slow(but="^(hessian|fisher|kernel)$")
+@pytest.mark.slow(but="^(hessian|fisher)$")
 @given(seed=st.integers(0, 1000))
 def test_the_matrix_the_diagonal_and_the_tags(name, seed):
     operator = OPERATORS[name](*network(seed)).with_damping(0.5)

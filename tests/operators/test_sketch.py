@@ -326,7 +326,7 @@ def test_what_users_write_is_batched(name):
 @pytest.mark.slow(but="^None$")
 def test_a_long_loop_runs_in_groups(size, monkeypatch):
     monkeypatch.setattr("curvax._rows.plan.LOOP_ENTRIES", 2**13)
-    monkeypatch.setattr("curvax._operators.sketch.USUAL_RANK", 256)
+    monkeypatch.setattr("curvax._operators.row_blocks.USUAL_RANK", 256)
 
     def fn(y):
         u = in_chunks(y, size)

@@ -72,7 +72,7 @@ def test_the_residual_is_seen_only_within_bounds_and_equal_ones_fix():
     "n, policy",
     [
         (6, None),
-        pytest.param(40, cx.SketchPolicy(), id="sketch"),
+        pytest.param(40, cx.SketchPolicy(), marks=pytest.mark.slow, id="sketch"),
         pytest.param(40, cx.IdentityPolicy(), marks=pytest.mark.slow, id="identity"),
         pytest.param(40, cx.DensePolicy(), marks=pytest.mark.slow, id="dense"),
     ],
